@@ -1,7 +1,7 @@
 """The `cortex-m` backend: the core's integer graph, as C with generated kernels."""
 
-from mcu_core.integer_backend import IntegerBackend
-from mcu_core.targets import Target
+from mcu_core.compiler.integer_backend import IntegerBackend
+from mcu_core.model.targets import Target
 
 
 class CortexMBackend(IntegerBackend):

@@ -1,6 +1,6 @@
 """The Cortex-M cores."""
 
-from mcu_core.targets import Board, Target, Toolchain
+from mcu_core.model.targets import Board, Target, Toolchain
 from mcu_cortex_m import boards
 
 _FEATURES = {

@@ -7,17 +7,19 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from mcu_core.artifacts import Artifact
-from mcu_core.errors import McuError, ModelError
-from mcu_core.stages import Backend, Calibration, Context
-from mcu_core.targets import Target
+from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import McuError, ModelError
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.targets import Target
+from mcu_core.stages.backend import Backend
+from mcu_core.stages.context import Context
 from mcu_ethos_u.errors import summary
 from mcu_ethos_u.options import EthosUOptions
 from mcu_ethos_u.targets import INSTRUCTION_SETS
 from mcu_ethos_u.vela import Vela
 
 if TYPE_CHECKING:
-    from mcu_core.programs import FloatProgram, QuantizedProgram
+    from mcu_core.stages.programs import FloatProgram, QuantizedProgram
     from mcu_ethos_u.delegated import DelegatedProgram
 
 

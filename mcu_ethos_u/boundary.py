@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from mcu_core.frontend.builder import aten, name_of
-from mcu_core.memory_format import TensorSpec, quantize
-from mcu_core.programs import QuantizedProgram
+from mcu_core.fx.builder import aten, name_of
+from mcu_core.model.memory_format import TensorSpec, quantize
+from mcu_core.stages.programs import QuantizedProgram
 from mcu_ethos_u.upstream.quantizing import DEQUANTIZE, QUANTIZE
 
 # A view would give its result other strides, and ExecuTorch would take them for a dim order.

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch.fx import GraphModule
 
-from mcu_core.build import Build
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import Array, TensorSpec
-from mcu_core.programs import QuantizedProgram, TorchProgram
-from mcu_core.registry import registry
-from mcu_core.stages import Calibration, Program
-from mcu_core.targets import Target
+from mcu_core.base.arrays import Array, Calibration
+from mcu_core.base.errors import SimulationError
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.targets import Target
+from mcu_core.runtime.build import Build
+from mcu_core.stages.backend import Program
+from mcu_core.stages.programs import QuantizedProgram, TorchProgram
+from mcu_core.stages.registry import registry
 from mcu_ethos_u.delegated import DelegatedProgram
 from mcu_ethos_u.errors import RefusalError
 from mcu_ethos_u.serialize import serialize

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import Interpreter, Node
 from torch.fx.node import map_arg
 
-from mcu_core.artifacts import Fallback
-from mcu_core.memory_format import Array, TensorSpec
-from mcu_core.origin import Origin
-from mcu_core.stages import Step
+from mcu_core.base.arrays import Array, Step
+from mcu_core.base.origin import Origin
+from mcu_core.model.artifacts import Fallback
+from mcu_core.model.memory_format import TensorSpec
 from mcu_ethos_u.tosa_graph import Tosa
 from mcu_ethos_u.upstream.partitioning import CALL_DELEGATE, operator_name
 from mcu_ethos_u.vela import Vela, VelaResult

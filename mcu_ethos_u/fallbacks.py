@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from torch.fx import Graph, Node
 
-from mcu_core.artifacts import Fallback
-from mcu_core.errors import ModelError
+from mcu_core.base.errors import ModelError
+from mcu_core.base.origin import read_origin
 from mcu_core.frontend.exporting import describe
-from mcu_core.origin import read_origin
+from mcu_core.model.artifacts import Fallback
 from mcu_ethos_u.marks import read_user_operator
 from mcu_ethos_u.upstream.emitting import has_cpu_kernel
 from mcu_ethos_u.upstream.exporting import is_preserved

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.errors import McuError, ModelError
-from mcu_core.origin import read_origin
-from mcu_core.programs import QuantizedProgram
-from mcu_core.stages import Context
+from mcu_core.base.errors import McuError, ModelError
+from mcu_core.base.origin import read_origin
+from mcu_core.stages.context import Context
+from mcu_core.stages.programs import QuantizedProgram
 from mcu_ethos_u.boundary import make_deployable
 from mcu_ethos_u.checking import Reference
 from mcu_ethos_u.delegated import DelegatedProgram, Partition

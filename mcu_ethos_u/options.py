@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mcu_core.options import option
+from mcu_core.base.options import option
 from mcu_core.quantizer.options import CalibrationMethod
 
 

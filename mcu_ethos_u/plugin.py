@@ -3,8 +3,8 @@
 from typing import Any
 
 from mcu_core import hookimpl
-from mcu_core.stages import Backend
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
+from mcu_core.stages.backend import Backend
 from mcu_ethos_u.backend import EthosUBackend
 from mcu_ethos_u.targets import TARGETS
 

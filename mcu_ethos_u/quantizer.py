@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from mcu_core.frontend.builder import (
+from mcu_core.base.arrays import Array, Calibration
+from mcu_core.base.origin import read_origin, write_origin
+from mcu_core.fx.builder import (
     arguments_of,
     aten,
     constant_of,
@@ -20,11 +22,9 @@ from mcu_core.frontend.builder import (
     merged_origin,
     name_of,
 )
-from mcu_core.memory_format import Array
-from mcu_core.origin import read_origin, write_origin
-from mcu_core.programs import FloatProgram, QuantizedProgram
 from mcu_core.quantizer.checking import check_quantized
-from mcu_core.stages import Calibration, Context
+from mcu_core.stages.context import Context
+from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 from mcu_ethos_u.marks import ACCUMULATES
 from mcu_ethos_u.options import EthosUOptions
 from mcu_ethos_u.ranges import SELECTING, measure_ranges

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from mcu_core.errors import DataError, ModelError
-from mcu_core.frontend.builder import arguments_of, constant_of, name_of, set_source
-from mcu_core.origin import read_origin
-from mcu_core.programs import FloatProgram
+from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import DataError, ModelError
+from mcu_core.base.origin import read_origin
+from mcu_core.fx.builder import arguments_of, constant_of, name_of, set_source
+from mcu_core.ir.grids import MASKED
 from mcu_core.quantizer import calibrate
-from mcu_core.quantizer.grids import MASKED
 from mcu_core.quantizer.observers import RangeObserver
 from mcu_core.quantizer.options import CalibrationMethod
-from mcu_core.stages import Calibration, Context
+from mcu_core.stages.context import Context
+from mcu_core.stages.programs import FloatProgram
 from mcu_ethos_u.marks import NORMALIZED, SCORES, read_user_operator
 from mcu_ethos_u.upstream.quantizing import DEQUANTIZE
 

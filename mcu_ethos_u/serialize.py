@@ -4,8 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from mcu_core.artifacts import Artifact
-from mcu_core.origin import Origin
+from mcu_core.base.origin import Origin
+from mcu_core.model.artifacts import Artifact
 from mcu_ethos_u.delegated import DelegatedProgram, Partition
 from mcu_ethos_u.upstream.emitting import emit
 

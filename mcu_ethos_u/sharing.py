@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from mcu_core.frontend.builder import aten, is_float, name_of, rank_of, set_source
-from mcu_core.programs import FloatProgram
-from mcu_core.stages import Calibration
+from mcu_core.base.arrays import Calibration
+from mcu_core.fx.builder import aten, is_float, name_of, rank_of, set_source
+from mcu_core.stages.programs import FloatProgram
 from mcu_ethos_u.ranges import SELECTING
 
 # Losing more than two bits is worth a pass over the tensor.

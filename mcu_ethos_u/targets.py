@@ -1,6 +1,6 @@
 """Ethos-U NPUs, with the system that ExecuTorch assumes for each family."""
 
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
 
 # Family: MACs per cycle, then Vela's system configuration and memory mode.
 _FAMILIES = {

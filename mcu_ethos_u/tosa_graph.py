@@ -15,7 +15,7 @@ import tosa_serializer
 from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base.arrays import Array, Shape
 from mcu_ethos_u.errors import RefusalError
 
 _OPERATORS = {code: name for name, code in vars(Op).items() if name.isupper()}

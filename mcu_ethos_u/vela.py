@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mcu_core.errors import McuError, unknown_name
-from mcu_core.quiet import is_verbose
-from mcu_core.targets import Target
+from mcu_core.base.errors import McuError, unknown_name
+from mcu_core.base.upstream_logs import is_verbose
+from mcu_core.model.targets import Target
 from mcu_ethos_u.blob import Placement, pack_blob
 from mcu_ethos_u.errors import RefusalError
 from mcu_ethos_u.options import EthosUOptions

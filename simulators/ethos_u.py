@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mcu_core import Artifact, Build, LayerProfile, Profile
-from mcu_core.memory_format import Array
+from mcu_core import Artifact, LayerProfile, Profile
+from mcu_core.base.arrays import Array
+from mcu_core.model.build_data import BuildData
 from mcu_simulators.pte.runner import Delegate, PteRunner
 
 DELEGATE = "EthosUBackend"
 
 
-def why_not_ethos_u(build: Build) -> str | None:
+def why_not_ethos_u(build: BuildData) -> str | None:
     artifact = build.artifact("pte")
     return None if artifact and "npu" in artifact.details else "it has no .pte for an Ethos-U NPU"
 

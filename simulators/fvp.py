@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mcu_core import Build, Simulator, hookimpl
-from mcu_core.options import option
-from mcu_core.simulation import Tool
+from mcu_core import Simulator, hookimpl
+from mcu_core.base.options import option
+from mcu_core.model.build_data import BuildData
+from mcu_core.stages.simulation import Tool
 from mcu_simulators.firmware.emulated import BoardSimulator, FirmwareOptions, parts_of
 
 _PROGRAMS = (
@@ -41,14 +42,14 @@ class Fvp(BoardSimulator):
     # The board's counter counts instructions only under QEMU.
     counts_instructions = False
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         if reason := super().why_not(build):
             return reason
         if parts_of(build)[2].machine != _MACHINE:
             return f"the Corstone-300 has a Cortex-M55, and the build is for {build.target.name}"
         return None
 
-    def command(self, build: Build, options: Any, image: Path) -> Sequence[str]:
+    def command(self, build: BuildData, options: Any, image: Path) -> Sequence[str]:
         settings = {
             "mps3_board.visualisation.disable-visualisation": 1,
             "mps3_board.telnetterminal0.start_telnet": 0,
@@ -61,7 +62,7 @@ class Fvp(BoardSimulator):
         flags = (word for key, value in settings.items() for word in ("-C", f"{key}={value}"))
         return [str(_find(options.program)), *flags, "-a", str(image)]
 
-    def missing_emulator(self, build: Build, options: Any) -> str | None:
+    def missing_emulator(self, build: BuildData, options: Any) -> str | None:
         if _find(options.program):
             return None
         return f"{options.program or 'the FVP'} was not found. {_FIX}"

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mcu_core import Build, McuError, Runner, Simulator, hookimpl
-from mcu_core.options import option
-from mcu_core.simulation import Tool
+from mcu_core import McuError, Runner, Simulator, hookimpl
+from mcu_core.base.options import option
+from mcu_core.model.build_data import BuildData
+from mcu_core.stages.simulation import Tool
 
 _FIX = "Install a C compiler (on Debian: apt-get install gcc), or name one in CC."
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -40,14 +41,14 @@ class Host(Simulator):
     Options = HostOptions
     oracle = "reference"
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         return None if build.artifact("c") else "it has no C bundle"
 
-    def missing(self, build: Build, options: Any) -> str | None:
+    def missing(self, build: BuildData, options: Any) -> str | None:
         program = _compiler(options.compiler)[0]
         return None if shutil.which(program) else f"{program} is not on PATH. {_FIX}"
 
-    def open(self, build: Build, options: Any) -> Runner:
+    def open(self, build: BuildData, options: Any) -> Runner:
         from mcu_simulators.firmware import FirmwareRunner, HostPlatform, graph_tensors
 
         artifact = build.artifact("c")

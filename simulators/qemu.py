@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mcu_core import Build, McuError, Simulator, hookimpl
-from mcu_core.options import option
-from mcu_core.registry import registry
-from mcu_core.simulation import Tool
+from mcu_core import McuError, Simulator, hookimpl
+from mcu_core.base.options import option
+from mcu_core.model.build_data import BuildData
+from mcu_core.stages.registry import registry
+from mcu_core.stages.simulation import Tool
 from mcu_simulators.cycles import TIMINGS, CycleRunner
 from mcu_simulators.firmware import FirmwareRunner, graph_tensors
 from mcu_simulators.firmware.cmsis_nn import cmsis_nn_tool
@@ -36,7 +37,7 @@ class Qemu(BoardSimulator):
     description = "The C bundle, cross-compiled, on an emulated core"
     Options = QemuOptions
 
-    def command(self, build: Build, options: Any, image: Path) -> Sequence[str]:
+    def command(self, build: BuildData, options: Any, image: Path) -> Sequence[str]:
         _, _, board = parts_of(build)
         return [
             *(board.emulator, "-machine", board.machine, *board.arguments),
@@ -45,7 +46,7 @@ class Qemu(BoardSimulator):
             *("-kernel", image.name),
         ]
 
-    def open(self, build: Build, options: Any) -> FirmwareRunner:
+    def open(self, build: BuildData, options: Any) -> FirmwareRunner:
         if options.clock_mhz is not None and not 0 < options.clock_mhz < math.inf:
             raise McuError(f"The option clock_mhz must be positive, not {options.clock_mhz}.")
         if not options.cycles or build.target.name not in TIMINGS:
@@ -60,7 +61,7 @@ class Qemu(BoardSimulator):
             clock_mhz=float(clock_mhz) if clock_mhz else None,
         )
 
-    def missing_emulator(self, build: Build, options: Any) -> str | None:
+    def missing_emulator(self, build: BuildData, options: Any) -> str | None:
         _, _, board = parts_of(build)
         if shutil.which(board.emulator):
             return None

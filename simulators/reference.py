@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mcu_core import Artifact, Build, LayerProfile, Profile, Runner, Simulator, hookimpl
+from mcu_core import Artifact, LayerProfile, Profile, Runner, Simulator, hookimpl
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Interpreter
 from mcu_core.ir.storage import KIND, load_graph
-from mcu_core.memory_format import Array
+from mcu_core.model.build_data import BuildData
 
 
 class ReferenceRunner(Runner):
@@ -37,10 +38,10 @@ class Reference(Simulator):
     name = "reference"
     description = "The integer graph in NumPy: the oracle"
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         return None if build.artifact(KIND) else "it has no integer graph"
 
-    def open(self, build: Build, options: Any) -> Runner:
+    def open(self, build: BuildData, options: Any) -> Runner:
         artifact = build.artifact(KIND)
         assert artifact is not None
         return ReferenceRunner(artifact)

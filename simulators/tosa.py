@@ -6,9 +6,10 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mcu_core import Build, Runner, Simulator, hookimpl
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import Array
+from mcu_core import Runner, Simulator, hookimpl
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import SimulationError
+from mcu_core.model.build_data import BuildData
 from mcu_simulators.ethos_u import EthosURunner, why_not_ethos_u
 from mcu_simulators.pte.runner import DelegateCall, pte_artifact
 
@@ -82,10 +83,10 @@ class TosaSimulator(Simulator):
     name = "tosa"
     description = "An Ethos-U .pte, with each partition in the TOSA reference model"
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         return why_not_ethos_u(build)
 
-    def open(self, build: Build, options: Any) -> Runner:
+    def open(self, build: BuildData, options: Any) -> Runner:
         pte, tosa = pte_artifact(build), build.artifact("tosa")
         files = tosa.files if tosa else {}
         paths = [partition["tosa"] for partition in pte.details["npu"]["partitions"]]

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import typer
 
+from mcu_core.base.errors import McuError, McuWarning
+from mcu_core.base.upstream_logs import is_verbose
 from mcu_core.cli import about, checking, comparing, compiling, conformance, demo, running
 from mcu_core.cli.arguments import Verbose
 from mcu_core.cli.output import show_warning, tell
-from mcu_core.errors import McuError, McuWarning
-from mcu_core.quiet import is_verbose
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -14,8 +14,8 @@ _PACKAGES = ("mcuflow", "torch", "torchao", "executorch", "tosa-tools", "ethos-u
 
 def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
     """List targets, backends, kernel libraries, simulators and evaluators, with their options."""
-    from mcu_core.options import NoOptions, describe_options
-    from mcu_core.registry import registry
+    from mcu_core.base.options import NoOptions, describe_options
+    from mcu_core.stages.registry import registry
 
     known = registry()
     targets = [
@@ -60,8 +60,8 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
 
 def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     """Check packages, compilers and emulators, and say how to get what is missing."""
-    from mcu_core.registry import registry
-    from mcu_core.simulation import Tool
+    from mcu_core.stages.registry import registry
+    from mcu_core.stages.simulation import Tool
 
     def version(package: str) -> str | None:
         try:

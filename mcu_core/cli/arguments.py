@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mcu_core.errors import McuError
-from mcu_core.quiet import VERBOSE
+from mcu_core.base.errors import McuError
+from mcu_core.base.upstream_logs import VERBOSE
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
     from mcu_core.data.dataset import Dataset
+    from mcu_core.runtime.build import Build
 
 DATA = "a .npy, a .npz, a CSV table, or a folder of arrays or images"
 

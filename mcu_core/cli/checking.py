@@ -30,7 +30,7 @@ def evaluate(
 ) -> None:
     """Say whether a build is right and fits, with evaluators chosen by name."""
     import mcu_core as mcu
-    from mcu_core.plain import plain
+    from mcu_core.base.strict_json import plain
 
     build = mcu.load(folder)
     dataset = args.open_data(data, build, preprocess, subset, seed) if data else None

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mcu_core.base.errors import McuError, unknown_name
 from mcu_core.cli import arguments as args
 from mcu_core.cli import output
-from mcu_core.errors import McuError, unknown_name
 
 if TYPE_CHECKING:
-    from mcu_core.memory_format import TensorSpec
+    from mcu_core.model.memory_format import TensorSpec
     from mcu_core.results.accuracy import AccuracyResults, Aggregation, Thresholds
 
 _FILES = "results, a .npy, a .npz, or a .bin dump"

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mcu_core.base.upstream_logs import quiet
 from mcu_core.cli import output
 from mcu_core.cli.arguments import DATA, Json, Options, Preprocess, Verbose, key_values
-from mcu_core.quiet import quiet
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
-    from mcu_core.pipeline import Pipeline
+    from mcu_core.compiler.pipeline import Pipeline
+    from mcu_core.runtime.build import Build
 
 
 def compile_model(
@@ -34,11 +34,11 @@ def compile_model(
     verbose: Verbose = False,
 ) -> None:
     """Compile a model into a build's folder."""
+    from mcu_core.base.errors import McuError, warn
     from mcu_core.cli.model_files import load_model
+    from mcu_core.compiler.pipeline import Pipeline, configure
     from mcu_core.data.dataset import Dataset
     from mcu_core.data.sources import open_source
-    from mcu_core.errors import McuError, warn
-    from mcu_core.pipeline import Pipeline, configure
     from mcu_core.storage.builds import check_destination
 
     # Everything that can be refused without torch is refused first.
@@ -75,7 +75,7 @@ def compile_model(
 def _channels_last(example: Any) -> Any:
     import torch
 
-    from mcu_core.signature import Structure
+    from mcu_core.model.signature import Structure
 
     structure = Structure.of(example)
     tensors = map(torch.as_tensor, structure.flatten(example))

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mcu_core.base.errors import McuError
 from mcu_core.cli import arguments as args
 from mcu_core.cli import output
-from mcu_core.errors import McuError
 
 if TYPE_CHECKING:
     from mcu_core.testing.results import Results

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mcu_core.base.upstream_logs import quiet
 from mcu_core.cli import arguments as args
 from mcu_core.cli import output
 from mcu_core.cli.compiling import build_with_progress
 from mcu_core.cli.running import show_costs
-from mcu_core.quiet import quiet
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -30,7 +30,7 @@ def demo(
 ) -> None:
     """Train a digit classifier, compile it, and run its test set on an emulated core."""
     from mcu_core import McuError, Pipeline, evaluate
-    from mcu_core.pipeline import configure
+    from mcu_core.compiler.pipeline import configure
 
     configure(target, None, "model", None)
     with quiet():

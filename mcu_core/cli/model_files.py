@@ -9,8 +9,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from mcu_core import limits
-from mcu_core.errors import ModelError, unknown_name
+from mcu_core.base import limits
+from mcu_core.base.errors import ModelError, unknown_name
 
 _FIX = "Give a .pt2 from torch.export.save, or file.py:function that returns the module."
 

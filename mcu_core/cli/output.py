@@ -10,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from mcu_core.errors import McuWarning
-from mcu_core.quiet import is_verbose
+from mcu_core.base.errors import McuWarning
+from mcu_core.base.upstream_logs import is_verbose
 
 _STYLES = {"error": "bold red", "FAIL": "bold red", "warning": "yellow", "PASS": "bold green"}
 
@@ -43,7 +43,7 @@ def show_warning(message: Warning | str, category: type[Warning], *where: Any, *
 
 
 def print_json(value: Any) -> None:
-    from mcu_core.plain import to_json
+    from mcu_core.base.strict_json import to_json
 
     print(to_json(value))
 

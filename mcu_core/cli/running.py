@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mcu_core.base.errors import McuError
 from mcu_core.cli import arguments as args
 from mcu_core.cli import output
-from mcu_core.errors import McuError
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
-    from mcu_core.simulation import Profile
+    from mcu_core.runtime.build import Build
+    from mcu_core.stages.simulation import Profile
 
 _SHOWN_SAMPLES = 5
 
@@ -40,7 +40,7 @@ def run(
     import numpy as np
 
     from mcu_core import ResultWriter, RunResults, load
-    from mcu_core.execution import GRAPHS, promised_equal, run_samples
+    from mcu_core.runtime.execution import GRAPHS, promised_equal, run_samples
 
     build = load(folder)
     dataset = args.open_data(inputs, build, preprocess, subset, seed)
@@ -94,9 +94,9 @@ def _preview(values: Any) -> str:
 def _simulators_with_options(
     build: Build, names: list[str] | None, given: dict[str, str]
 ) -> dict[str, dict[str, Any]]:
-    from mcu_core.execution import GRAPHS
-    from mcu_core.options import NoOptions, share_options
-    from mcu_core.registry import registry
+    from mcu_core.base.options import NoOptions, share_options
+    from mcu_core.runtime.execution import GRAPHS
+    from mcu_core.stages.registry import registry
 
     known = registry().simulators
     chosen = names or [build.choose_simulator(None, given)]
@@ -113,7 +113,7 @@ def profile(
 ) -> None:
     """Measure instructions, RAM and flash, in total and for each layer."""
     from mcu_core import load
-    from mcu_core.plain import plain
+    from mcu_core.base.strict_json import plain
 
     build = load(folder)
     with output.progress("Profiling", None):
@@ -144,7 +144,7 @@ def disassemble(
 ) -> None:
     """Print an NPU's command stream, or a core's machine code."""
     from mcu_core import load
-    from mcu_core.registry import registry
+    from mcu_core.stages.registry import registry
 
     build, known = load(folder), registry().simulators
     for candidate in [known[simulator]] if simulator else known.values():

@@ -11,9 +11,9 @@ from pathlib import Path
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from mcu_core.artifacts import Artifact
 from mcu_core.codegen.layout import BundleLayout
-from mcu_core.targets import Toolchain
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.targets import Toolchain
 
 # The terms of the upper estimate.
 _SUPPORT_ROUTINES = 2048  # memcpy, division and the like

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
+from mcu_core.base.origin import Origin
 from mcu_core.codegen.selection import Selector
 from mcu_core.ir import Add, Conv2d, ConvAdd, Graph, Op
-from mcu_core.origin import Origin
 
 
 def fuse(graph: Graph, selector: Selector) -> Graph:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from mcu_core.artifacts import Artifact
+from mcu_core.model.artifacts import Artifact
 
 
 @dataclass(frozen=True)

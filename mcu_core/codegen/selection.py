@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mcu_core.codegen.portable import portable_kernel
 from mcu_core.ir import Op
-from mcu_core.kernels import Kernel, KernelContext, KernelLibrary
+from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
 
 
 @dataclass(frozen=True, eq=False)

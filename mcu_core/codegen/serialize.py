@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from mcu_core.artifacts import Artifact
+from mcu_core.base.errors import McuError, ModelError
 from mcu_core.codegen.bundle.files import write_bundle
 from mcu_core.codegen.flash import Flash, flash_of
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.codegen.options import CodegenOptions
 from mcu_core.codegen.plan.planner import Plan, Planner
 from mcu_core.codegen.selection import Selector
-from mcu_core.errors import McuError, ModelError
 from mcu_core.ir import Graph
-from mcu_core.kernels import KernelContext
-from mcu_core.stages import Context
+from mcu_core.model.artifacts import Artifact
+from mcu_core.stages.context import Context
+from mcu_core.stages.kernels import KernelContext
 
 # A bundle's folder is on the include path, where its header would hide one of these.
 _STANDARD_HEADERS = (

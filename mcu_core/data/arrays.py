@@ -16,9 +16,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from mcu_core import limits
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base import limits
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.base.errors import DataError
 
 _DAMAGE = (
     ValueError, TypeError, EOFError, OSError, SyntaxError, TokenError, RuntimeError,

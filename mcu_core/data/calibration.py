@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from mcu_core.base.arrays import Array, Calibration
+from mcu_core.base.errors import DataError
 from mcu_core.data.fitting import arrange, batch_size, convert
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
-from mcu_core.signature import Signature, as_array, is_tensor
-from mcu_core.stages import Calibration, Diagnostics
+from mcu_core.model.signature import Signature, as_array, is_tensor
+from mcu_core.stages.context import Diagnostics
 
 
 def read_calibration(

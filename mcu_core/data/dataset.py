@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError, unknown_name, warn
 from mcu_core.data import images
 from mcu_core.data.arrays import StoredArray
 from mcu_core.data.fitting import arrange, batch_size, convert, row_shape
 from mcu_core.data.sources import Source, open_source
-from mcu_core.errors import DataError, unknown_name, warn
-from mcu_core.memory_format import Array, TensorSpec
-from mcu_core.signature import as_array, is_tensor
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.signature import as_array, is_tensor
 
 
 @dataclass(frozen=True)

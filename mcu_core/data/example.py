@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.data.dataset import keys_in_order
 from mcu_core.data.images import open_image
 from mcu_core.data.sources import Source
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
 
 _MAX_TRIES = 200
 

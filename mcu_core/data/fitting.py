@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array, Shape, TensorSpec
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.base.errors import DataError
+from mcu_core.model.memory_format import TensorSpec
 
 Notify = Callable[[str], None]
 

@@ -8,9 +8,10 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.data.fitting import row_shape
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array, TensorSpec
+from mcu_core.model.memory_format import TensorSpec
 
 Preset = Literal["unit", "raw", "imagenet"]
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.data import images
 from mcu_core.data.arrays import StoredArray, open_npy, open_npz
 from mcu_core.data.fitting import Notify
 from mcu_core.data.tables import open_table
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
 
 Name = TypeVar("Name", str, Path)
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.data.arrays import StoredArray
 from mcu_core.data.fitting import Notify
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
 
 _LABEL_HEADERS = ("label", "labels", "class", "target")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.I | re.A)

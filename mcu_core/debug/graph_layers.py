@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mcu_core.base.arrays import Array
 from mcu_core.debug.graph_values import GraphValues, QuantizedPoint, laid_out
 from mcu_core.debug.rows import LayerRow, Probe
-from mcu_core.memory_format import Array
 
 
 class QuantizedLayers:

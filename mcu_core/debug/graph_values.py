@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import fx
 
-from mcu_core.build import Build
-from mcu_core.memory_format import Array
-from mcu_core.origin import Origin, read_origin
-from mcu_core.programs import TorchProgram
+from mcu_core.base.arrays import Array
+from mcu_core.base.origin import Origin, read_origin
+from mcu_core.runtime.build import Build
+from mcu_core.stages.programs import TorchProgram
 from mcu_core.storage.torch_graphs import load_program
 
 

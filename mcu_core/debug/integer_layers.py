@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.build import Build
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.debug.graph_values import GraphValues, laid_out
 from mcu_core.debug.rows import LayerRow, Probe
-from mcu_core.memory_format import Array, inverse, quantize
+from mcu_core.model.memory_format import inverse, quantize
+from mcu_core.runtime.build import Build
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import io
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.build import Build
 from mcu_core.debug.integer_layers import FailingPiece
 from mcu_core.ir.storage import graph_artifact
+from mcu_core.runtime.build import Build
 
 _TEST = '''"""A kernel's bytes differ from the reference's on these inputs. Run this with pytest."""
 

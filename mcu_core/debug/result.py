@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import McuError
+from mcu_core.base.strict_json import to_json
 from mcu_core.debug.diagnosis import Finding
 from mcu_core.debug.rows import LayerRow
-from mcu_core.errors import McuError
-from mcu_core.memory_format import Array
-from mcu_core.plain import to_json
 from mcu_core.results import metrics
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.memory_format import Array, Shape, dequantize
-from mcu_core.results.marks import PassMarks
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.model.memory_format import dequantize
 from mcu_core.results.metrics import ErrorSums
+from mcu_core.results.thresholds import PassMarks
 
 _DISTANCE = "relative_euclidean_distance"
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.build import Build
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import McuError
+from mcu_core.base.options import parse_options, share_options
+from mcu_core.base.upstream_logs import quiet
 from mcu_core.data.dataset import Dataset
 from mcu_core.debug import diagnosis
 from mcu_core.debug.graph_layers import PartitionOutputs, QuantizedLayers
@@ -16,17 +19,14 @@ from mcu_core.debug.integer_layers import IntegerLayers
 from mcu_core.debug.reproducer import reproducer_files
 from mcu_core.debug.result import DebugResult
 from mcu_core.debug.rows import LayerRow, Probe
-from mcu_core.errors import McuError
 from mcu_core.evaluators.numerical import OutputError
 from mcu_core.evaluators.run import simulator_options_of
-from mcu_core.execution import promised_equal
 from mcu_core.ir.storage import KIND, load_graph
-from mcu_core.memory_format import Array
-from mcu_core.options import parse_options, share_options
-from mcu_core.quiet import quiet
-from mcu_core.registry import registry
-from mcu_core.results.marks import PassMarks
-from mcu_core.session import Session
+from mcu_core.results.thresholds import PassMarks
+from mcu_core.runtime.build import Build
+from mcu_core.runtime.execution import promised_equal
+from mcu_core.runtime.session import Session
+from mcu_core.stages.registry import registry
 
 
 def debug_build(

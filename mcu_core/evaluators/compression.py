@@ -6,13 +6,13 @@ import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mcu_core.errors import McuError, unknown_name
-from mcu_core.evaluators.base import Evaluation, Evaluator
-from mcu_core.options import option
+from mcu_core.base.errors import McuError, unknown_name
+from mcu_core.base.options import option
+from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
     from mcu_core.evaluators.trial import Trial
+    from mcu_core.runtime.build import Build
 
 
 @dataclass(frozen=True)

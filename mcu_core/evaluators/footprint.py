@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mcu_core.evaluators.base import Evaluation, Evaluator
-from mcu_core.options import option
+from mcu_core.base.options import option
+from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
     from mcu_core.evaluators.trial import Trial
+    from mcu_core.runtime.build import Build
 
 
 @dataclass(frozen=True)

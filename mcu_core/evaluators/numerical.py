@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mcu_core.evaluators.base import Evaluation, Evaluator
-from mcu_core.memory_format import Array, TensorSpec
-from mcu_core.results.marks import PassMarks
+from mcu_core.base.arrays import Array
+from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.metrics import ErrorSums
+from mcu_core.results.thresholds import PassMarks
+from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
     from mcu_core.evaluators.trial import Trial
+    from mcu_core.runtime.build import Build
 
 
 class OutputError:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from mcu_core.build import Build
+from mcu_core.base.options import parse_options, share_options
 from mcu_core.data.dataset import Dataset
-from mcu_core.evaluators.base import Evaluation
 from mcu_core.evaluators.trial import Trial
-from mcu_core.options import parse_options, share_options
-from mcu_core.registry import registry
+from mcu_core.runtime.build import Build
+from mcu_core.stages.evaluator import Evaluation
+from mcu_core.stages.registry import registry
 
 
 def evaluate(

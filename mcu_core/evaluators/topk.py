@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError, unknown_name
+from mcu_core.base.options import option
 from mcu_core.data.fitting import batch_size
-from mcu_core.errors import DataError, unknown_name
-from mcu_core.evaluators.base import Evaluation, Evaluator
-from mcu_core.memory_format import Array, TensorSpec
-from mcu_core.options import option
+from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.comparisons import top_indices
+from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
-    from mcu_core.build import Build
     from mcu_core.evaluators.trial import Trial
+    from mcu_core.runtime.build import Build
 
 _MAX_CLASSES = 5000
 

@@ -10,11 +10,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from mcu_core.build import Build
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.data.dataset import Dataset, Sample
-from mcu_core.errors import DataError
-from mcu_core.execution import run_samples
-from mcu_core.memory_format import Array
+from mcu_core.runtime.build import Build
+from mcu_core.runtime.execution import run_samples
 
 
 @dataclass(frozen=True)

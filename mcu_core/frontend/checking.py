@@ -8,12 +8,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from mcu_core.errors import McuError, ModelError
+from mcu_core.base.arrays import Array, Calibration
+from mcu_core.base.errors import McuError, ModelError
 from mcu_core.frontend import eager
-from mcu_core.memory_format import Array
-from mcu_core.programs import FloatProgram, ProgramModule
-from mcu_core.signature import as_array
-from mcu_core.stages import Calibration
+from mcu_core.model.signature import as_array
+from mcu_core.stages.programs import FloatProgram, ProgramModule
 
 # Folding reorders float32 arithmetic. This is far above that noise, and below one int8 step.
 _TOLERANCE = 2e-3

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from mcu_core import limits
-from mcu_core.errors import DataError, ModelError
-from mcu_core.frontend import upstream
-from mcu_core.quiet import quiet
-from mcu_core.signature import Structure
+from mcu_core.base import limits
+from mcu_core.base.errors import DataError, ModelError
+from mcu_core.base.upstream_logs import quiet
+from mcu_core.fx import upstream
+from mcu_core.model.signature import Structure
 
 
 @contextmanager

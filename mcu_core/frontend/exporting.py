@@ -16,12 +16,13 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
-from mcu_core import limits
-from mcu_core.errors import ModelError
-from mcu_core.frontend import eager, upstream
-from mcu_core.frontend.builder import arguments_of, name_of
-from mcu_core.origin import Origin, read_origin, write_origin
-from mcu_core.signature import Structure
+from mcu_core.base import limits
+from mcu_core.base.errors import ModelError
+from mcu_core.base.origin import Origin, read_origin, write_origin
+from mcu_core.frontend import eager
+from mcu_core.fx import upstream
+from mcu_core.fx.builder import arguments_of, name_of
+from mcu_core.model.signature import Structure
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?!\s*File ") *([^\n]*))?')
 # An exported program may name the torch of another machine.

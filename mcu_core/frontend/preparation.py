@@ -11,14 +11,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from mcu_core.errors import McuError, ModelError
+from mcu_core.base.errors import McuError, ModelError
 from mcu_core.frontend import eager, exporting
-from mcu_core.frontend.builder import Builder, Operand, dtype_of, set_source, shape_of
-from mcu_core.frontend.cleanup import emit_clean
-from mcu_core.frontend.folding import fold_affine
-from mcu_core.memory_format import TensorSpec, dim_order_of, inverse
-from mcu_core.programs import FloatProgram, ProgramModule, StateBuffer
-from mcu_core.signature import Signature, Structure, is_tensor
+from mcu_core.fx.builder import Builder, Operand, dtype_of, set_source, shape_of
+from mcu_core.fx.cleanup import emit_clean
+from mcu_core.fx.folding import fold_affine
+from mcu_core.model.memory_format import TensorSpec, dim_order_of, inverse
+from mcu_core.model.signature import Signature, Structure, is_tensor
+from mcu_core.stages.programs import FloatProgram, ProgramModule, StateBuffer
 
 
 def prepare(model: nn.Module | ExportedProgram, example_inputs: tuple[Any, ...]) -> FloatProgram:

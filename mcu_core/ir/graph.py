@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from mcu_core.base.arrays import Array, Step
 from mcu_core.ir.ops.base import Op
 from mcu_core.ir.tensor import Tensor
-from mcu_core.memory_format import Array, TensorSpec
-from mcu_core.stages import Step
+from mcu_core.model.memory_format import TensorSpec
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.artifacts import Artifact
-from mcu_core.errors import BuildError
-from mcu_core.memory_format import TensorSpec
-from mcu_core.origin import Origin
-from mcu_core.storage.arrays import ArrayPack, unpack_arrays
+from mcu_core.base.array_packs import ArrayPack, unpack_arrays
+from mcu_core.base.errors import BuildError
+from mcu_core.base.origin import Origin
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.memory_format import TensorSpec
 
 KIND = "integer-graph"
 _JSON, _ARRAYS = "graphs/integer.json", "graphs/integer.npz"

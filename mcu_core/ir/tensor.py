@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base.arrays import Array, Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mcu_core.ir import Graph
-    from mcu_core.programs import QuantizedProgram
-    from mcu_core.stages import Context
+    from mcu_core.stages.context import Context
+    from mcu_core.stages.programs import QuantizedProgram
 
 __all__ = ["lower"]
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from mcu_core.frontend.builder import arguments_of, constant_of, name_of, shape_of
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.fx.builder import arguments_of, constant_of, name_of, shape_of
+from mcu_core.ir.grids import Grid
 from mcu_core.lowering.emitter import Emitter
 from mcu_core.lowering.views import View
-from mcu_core.memory_format import Array, Shape
-from mcu_core.quantizer.grids import Grid
 
 NHWC = (0, 2, 3, 1)
 

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 
 from mcu_core import ir
-from mcu_core.frontend.builder import dtype_of, is_float, name_of
+from mcu_core.base.arrays import Array
+from mcu_core.fx.builder import dtype_of, is_float, name_of
+from mcu_core.fx.structure import INDEX_BOUND, Chain, clamp_limits
+from mcu_core.ir.grids import Grid, fill_undefined
 from mcu_core.lowering.call import Call
 from mcu_core.lowering.elementwise import add_views, lookup
 from mcu_core.lowering.emitter import Emitter, grid_of, reach_of, safe_rescale
 from mcu_core.lowering.views import View
-from mcu_core.memory_format import Array
-from mcu_core.quantizer.grids import Grid, fill_undefined
 from mcu_core.quantizer.ranges import evaluate, pure_gain
-from mcu_core.quantizer.structure import INDEX_BOUND, Chain, clamp_limits
 
 INDEX = Grid(1.0, 0, "int32")
 _WIDE = (torch.int32, torch.int64)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from mcu_core import ir
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.ir.grids import Grid
 from mcu_core.lowering.call import Call, array_of
 from mcu_core.lowering.emitter import Emitter, grid_of, reach_of, safe_rescale
 from mcu_core.lowering.views import View, permuted
 from mcu_core.lowering.weighted import weighted_fields
-from mcu_core.memory_format import Array, Shape
-from mcu_core.quantizer.grids import Grid
 from mcu_core.quantizer.weights import quantize_weights, weight_scales
 
 

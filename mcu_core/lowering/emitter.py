@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mcu_core import ir
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.base.origin import Origin
+from mcu_core.ir.grids import Grid
 from mcu_core.lowering.views import Run, View, by_stride, merged, permuted, row_major
-from mcu_core.memory_format import Array, Shape, inverse
-from mcu_core.origin import Origin
-from mcu_core.quantizer.grids import Grid
+from mcu_core.model.memory_format import inverse
 
 
 def grid_of(tensor: ir.Tensor) -> Grid:

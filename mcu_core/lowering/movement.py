@@ -3,7 +3,7 @@
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.frontend.builder import is_float
+from mcu_core.fx.builder import is_float
 from mcu_core.lowering.call import Call, array_of
 from mcu_core.lowering.chains import INDEX
 from mcu_core.lowering.emitter import grid_of

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from mcu_core import ir
+from mcu_core.ir.grids import SOFTMAX_GRID, Grid
 from mcu_core.lowering.call import Call, array_of
 from mcu_core.lowering.elementwise import lookup
 from mcu_core.lowering.emitter import Emitter, safe_rescale
 from mcu_core.lowering.views import View
-from mcu_core.quantizer.grids import SOFTMAX_GRID, Grid
 from mcu_core.quantizer.planning import LONGEST_PLAIN_SOFTMAX
 
 _LOGARITHMS = Grid.wide(16.0)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from mcu_core import ir
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.frontend.decompose.layers import adaptive_windows
 from mcu_core.lowering.call import NHWC, Call
 from mcu_core.lowering.chains import INDEX
 from mcu_core.lowering.emitter import grid_of, reach_of, safe_rescale
 from mcu_core.lowering.views import View, permuted
-from mcu_core.memory_format import Array, Shape
-from mcu_core.quantizer.decompose.layers import adaptive_windows
 
 _WEIGHT_SUM = 2048
 

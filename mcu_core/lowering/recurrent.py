@@ -6,10 +6,10 @@ import numpy as np
 from torch.fx import Node
 
 from mcu_core import ir
+from mcu_core.ir.grids import Grid
 from mcu_core.lowering.call import Call, array_of, steps_and_scales
 from mcu_core.lowering.emitter import grid_of, reach_of, safe_rescale
 from mcu_core.lowering.views import View
-from mcu_core.quantizer.grids import Grid
 
 # A cell grows by at most 1 a step, and this far out its tanh has long saturated.
 _LARGEST_CELL = 64.0

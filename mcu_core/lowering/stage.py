@@ -10,8 +10,10 @@ import torch
 from torch.fx import Node
 
 from mcu_core import ir
-from mcu_core.errors import ModelError
-from mcu_core.frontend.builder import (
+from mcu_core.base.errors import ModelError
+from mcu_core.base.origin import Origin, read_origin
+from mcu_core.frontend.eager import isolated
+from mcu_core.fx.builder import (
     arguments_of,
     dtype_of,
     is_float,
@@ -19,20 +21,7 @@ from mcu_core.frontend.builder import (
     name_of,
     shape_of,
 )
-from mcu_core.frontend.eager import isolated
-from mcu_core.lowering import elementwise, movement, normalization, pooling, weighted
-from mcu_core.lowering.call import Call, array_of
-from mcu_core.lowering.chains import INDEX, clamp_steps, integer_grid, lower_chain
-from mcu_core.lowering.emitter import Emitter
-from mcu_core.lowering.recurrent import recurrent
-from mcu_core.lowering.tidying import Source, tidy
-from mcu_core.lowering.views import View
-from mcu_core.memory_format import TensorSpec, channels_last
-from mcu_core.origin import Origin, read_origin
-from mcu_core.programs import QuantizedProgram
-from mcu_core.quantizer.finishing import grid_of
-from mcu_core.quantizer.grids import Grid
-from mcu_core.quantizer.structure import (
+from mcu_core.fx.structure import (
     DEQUANTIZE,
     INDEX_BOUND,
     QUANTIZE,
@@ -40,6 +29,17 @@ from mcu_core.quantizer.structure import (
     chain_roots,
     clamp_limits,
 )
+from mcu_core.ir.grids import Grid
+from mcu_core.lowering import elementwise, movement, normalization, pooling, weighted
+from mcu_core.lowering.call import Call, array_of
+from mcu_core.lowering.chains import INDEX, clamp_steps, integer_grid, lower_chain
+from mcu_core.lowering.emitter import Emitter
+from mcu_core.lowering.recurrent import recurrent
+from mcu_core.lowering.tidying import Source, tidy
+from mcu_core.lowering.views import View
+from mcu_core.model.memory_format import TensorSpec, channels_last
+from mcu_core.quantizer.finishing import grid_of
+from mcu_core.stages.programs import QuantizedProgram
 
 _LOWERINGS: dict[str, Callable[[Call], View]] = {
     "conv2d": weighted.conv2d,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from mcu_core import ir
-from mcu_core.memory_format import Shape
+from mcu_core.base.arrays import Shape
 
 # A node of the float graph, and the order of its axes.
 Source = tuple[str, Shape]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mcu_core.base.arrays import Shape
 from mcu_core.ir import Tensor
-from mcu_core.memory_format import Shape, inverse
+from mcu_core.model.memory_format import inverse
 
 
 class Run(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
+from mcu_core.base.arrays import Array
+from mcu_core.fx.structure import is_fused_padding
 from mcu_core.lowering.call import NHWC, Call, steps_and_scales
 from mcu_core.lowering.emitter import reach_of, safe_rescale
 from mcu_core.lowering.views import View, permuted
-from mcu_core.memory_format import Array
-from mcu_core.quantizer.structure import is_fused_padding
 from mcu_core.quantizer.weights import transposed_rows
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
-    from mcu_core.programs import FloatProgram, QuantizedProgram
-    from mcu_core.stages import Calibration, Context
+    from mcu_core.base.arrays import Calibration
+    from mcu_core.stages.context import Context
+    from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 
 __all__ = ["calibrate", "quantize"]
 

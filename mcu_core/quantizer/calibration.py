@@ -4,9 +4,10 @@ import hashlib
 
 from torch.fx import GraphModule
 
-from mcu_core.errors import DataError
-from mcu_core.programs import FloatProgram, TorchProgram
-from mcu_core.stages import Calibration, Context
+from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import DataError
+from mcu_core.stages.context import Context
+from mcu_core.stages.programs import FloatProgram, TorchProgram
 
 ENOUGH_SAMPLES = 16
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from mcu_core.errors import ModelError
+from mcu_core.base.arrays import Array, Calibration
+from mcu_core.base.errors import ModelError
 from mcu_core.frontend.checking import agree
-from mcu_core.memory_format import Array
-from mcu_core.programs import FloatProgram, QuantizedProgram, TorchProgram
-from mcu_core.stages import Calibration, Context
+from mcu_core.stages.context import Context
+from mcu_core.stages.programs import FloatProgram, QuantizedProgram, TorchProgram
 
 _CHECKED_SAMPLES = 16
 _LARGEST_DISTANCE = 0.15

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from mcu_core.frontend.builder import Builder, arguments_of, example_of, name_of, set_source
-from mcu_core.memory_format import Array
-from mcu_core.origin import Origin, read_origin
-from mcu_core.quantizer.grids import Grid
-from mcu_core.quantizer.structure import (
+from mcu_core.base.arrays import Array
+from mcu_core.base.origin import Origin, read_origin
+from mcu_core.fx.builder import Builder, arguments_of, example_of, name_of, set_source
+from mcu_core.fx.structure import (
     DEQUANTIZE,
     INDEX_BOUND,
     QUANTIZE,
@@ -22,6 +21,7 @@ from mcu_core.quantizer.structure import (
     chain_roots,
     is_fused_padding,
 )
+from mcu_core.ir.grids import Grid
 from mcu_core.quantizer.weights import quantize_weights, transposed_rows, weight_scales
 from mcu_core.quantizer.widening import reads_wide
 

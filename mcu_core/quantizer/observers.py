@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchao.quantization.pt2e import ObserverBase
 
-from mcu_core.memory_format import Array
-from mcu_core.quantizer.grids import MASKED, Grid, Range
+from mcu_core.base.arrays import Array
+from mcu_core.ir.grids import MASKED, Grid, Range
 from mcu_core.quantizer.options import CalibrationMethod
 
 _SAMPLE_SIZE = 1 << 16

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch.fx import Node
 
-from mcu_core.frontend.builder import arguments_of, shape_of
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
+from mcu_core.fx.builder import arguments_of, shape_of
+from mcu_core.fx.structure import AVERAGING, JOINING, SELECTING, Structure
+from mcu_core.ir.grids import SOFTMAX_GRID, Grid, Range
 from mcu_core.quantizer import widening
-from mcu_core.quantizer.grids import SOFTMAX_GRID, Grid, Range
 from mcu_core.quantizer.observers import Statistics, is_whole, thinned
 from mcu_core.quantizer.ranges import needed_ranges, pure_gain
-from mcu_core.quantizer.structure import AVERAGING, JOINING, SELECTING, Structure
 
 LONGEST_PLAIN_SOFTMAX = 4095
 # A tensor joins a concatenation's grid, and so needs no conversion, if it loses at most one bit.

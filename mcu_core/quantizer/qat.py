@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from mcu_core.errors import DataError, ModelError
+from mcu_core.base.errors import DataError, ModelError
+from mcu_core.base.upstream_logs import quiet
 from mcu_core.frontend import check_prepared, prepare
-from mcu_core.frontend.builder import arguments_of, constant_of, name_of, set_source
+from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
-from mcu_core.memory_format import TensorSpec, inverse
-from mcu_core.programs import FloatProgram, ProgramModule
-from mcu_core.quantizer.decompose import decompose
-from mcu_core.quantizer.grids import Grid, Range
-from mcu_core.quantizer.observers import Statistics, row_maxima
-from mcu_core.quantizer.ranges import needed_ranges, softmax_axes
-from mcu_core.quantizer.structure import RECURRENT, SELECTING, WEIGHTED, Structure, parameter_inputs
-from mcu_core.signature import is_tensor
+from mcu_core.fx.builder import arguments_of, constant_of, name_of, set_source
+from mcu_core.fx.structure import RECURRENT, SELECTING, WEIGHTED, Structure, parameter_inputs
+from mcu_core.ir.grids import Grid, Range
+from mcu_core.model.memory_format import TensorSpec, inverse
+from mcu_core.model.signature import is_tensor
+from mcu_core.stages.programs import FloatProgram, ProgramModule
+
+with quiet():  # These import torchao, which prints as it loads.
+    from mcu_core.quantizer.observers import Statistics, row_maxima
+    from mcu_core.quantizer.ranges import needed_ranges, softmax_axes
 
 # How far a range shrinks towards that of each batch.
 _MOMENTUM = 0.01

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from mcu_core.frontend.builder import arguments_of, dtype_of, name_of
-from mcu_core.memory_format import Array
-from mcu_core.quantizer.grids import MASKED, Range, fill_undefined
+from mcu_core.base.arrays import Array
+from mcu_core.fx.builder import arguments_of, dtype_of, name_of
+from mcu_core.fx.structure import INDEX_BOUND, JOINING, SELECTING, Chain, Structure
+from mcu_core.ir.grids import MASKED, Range, fill_undefined
 from mcu_core.quantizer.observers import Statistics, is_whole
-from mcu_core.quantizer.structure import INDEX_BOUND, JOINING, SELECTING, Chain, Structure
 
 # A value this far below its row's maximum adds nothing to a softmax, with a margin for new data.
 _SOFTMAX_DEPTH = 12.0

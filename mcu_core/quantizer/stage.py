@@ -9,20 +9,21 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
-from mcu_core.frontend.builder import set_source
+from mcu_core.base.arrays import Calibration
+from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
-from mcu_core.programs import FloatProgram, QuantizedProgram, TorchProgram
+from mcu_core.fx.builder import set_source
+from mcu_core.fx.structure import Structure
+from mcu_core.ir.grids import Range
 from mcu_core.quantizer.calibration import run_calibration
 from mcu_core.quantizer.checking import check_quantized
-from mcu_core.quantizer.decompose import decompose
 from mcu_core.quantizer.finishing import finish
-from mcu_core.quantizer.grids import Range
 from mcu_core.quantizer.observers import RangeObserver, Statistics
 from mcu_core.quantizer.options import CalibrationMethod
 from mcu_core.quantizer.planning import plan_grids
 from mcu_core.quantizer.ranges import softmax_axes
-from mcu_core.quantizer.structure import Structure
-from mcu_core.stages import Calibration, Context
+from mcu_core.stages.context import Context
+from mcu_core.stages.programs import FloatProgram, QuantizedProgram, TorchProgram
 
 # Stands in for the values within a learned range: most lie near its middle.
 _BELL = 0.5 + 0.5 * np.arctanh(np.linspace(-0.999, 0.999, 1000)) / np.arctanh(0.999)

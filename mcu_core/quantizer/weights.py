@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 
 # Half of int32, so that a kernel may fold the input's zero point into the bias.
 ACCUMULATOR_LIMIT = 2**30

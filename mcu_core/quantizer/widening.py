@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from mcu_core.frontend.builder import constant_of, shape_of
-from mcu_core.memory_format import Array
-from mcu_core.quantizer.grids import Grid, fill_undefined
+from mcu_core.base.arrays import Array
+from mcu_core.fx.builder import constant_of, shape_of
+from mcu_core.fx.structure import JOINING, RECURRENT, SELECTING, Chain, Structure
+from mcu_core.ir.grids import Grid, fill_undefined
 from mcu_core.quantizer.ranges import evaluate
-from mcu_core.quantizer.structure import JOINING, RECURRENT, SELECTING, Chain, Structure
 
 # The share of a result's spread that the rounding of one operand may cost.
 _TOO_NOISY = 0.04

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mcu_core.build import Build
+from mcu_core.base.options import share_options
 from mcu_core.data.dataset import Dataset
-from mcu_core.evaluators.base import Evaluation
 from mcu_core.evaluators.run import default_evaluators, evaluate, simulator_options_of
-from mcu_core.options import share_options
-from mcu_core.registry import registry
-from mcu_core.simulation import Profile
+from mcu_core.runtime.build import Build
+from mcu_core.stages.evaluator import Evaluation
+from mcu_core.stages.registry import registry
+from mcu_core.stages.simulation import Profile
 
 if TYPE_CHECKING:
     from mcu_core.debug.result import DebugResult

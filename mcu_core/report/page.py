@@ -4,8 +4,8 @@ from pathlib import Path
 
 import jinja2
 
+from mcu_core.base.errors import McuError
 from mcu_core.codegen.layout import BundleLayout
-from mcu_core.errors import McuError
 from mcu_core.report.contents import Report
 from mcu_core.storage import atomic
 

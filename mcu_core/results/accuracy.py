@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from mcu_core import limits
-from mcu_core.errors import DataError, McuError, unknown_name
+from mcu_core.base import limits
+from mcu_core.base.errors import DataError, McuError, unknown_name
 from mcu_core.results.comparisons import KINDS, Comparison, Values
 from mcu_core.results.runs import Location
 from mcu_core.storage import atomic

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.results.accuracy import (
     AccuracyResult,
     AccuracyResults,

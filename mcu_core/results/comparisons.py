@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.errors import DataError, McuError, unknown_name
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError, McuError, unknown_name
 from mcu_core.results import metrics
 
 Values = Mapping[str, Any]

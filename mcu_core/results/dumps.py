@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.base.errors import DataError
 from mcu_core.data.arrays import StoredArray, open_npy, open_npz
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array, Shape, TensorSpec
+from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.iteration import IterationResult
 from mcu_core.results.runs import RunResults
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.errors import McuError
-from mcu_core.memory_format import Array
-from mcu_core.signature import as_array
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import McuError
+from mcu_core.model.signature import as_array
 
 SWAP_VARIABLE = "MCU_SWAP_THRESHOLD_MB"
 

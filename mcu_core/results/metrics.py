@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
-from mcu_core.signature import as_array
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
+from mcu_core.model.signature import as_array
 
 NAMES = (
     "cosine_similarity", "relative_euclidean_distance", "kl_divergence", "root_mean_square_error",

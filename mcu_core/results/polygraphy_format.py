@@ -11,9 +11,9 @@ from typing import IO, Any
 import ijson
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError
 from mcu_core.data.arrays import parse_npy
-from mcu_core.errors import DataError
-from mcu_core.memory_format import Array
 from mcu_core.results.iteration import IterationResult
 
 _CLASS = "polygraphy_class"

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from mcu_core.base.errors import DataError, unknown_name
 from mcu_core.data.sources import in_natural_order
-from mcu_core.errors import DataError, unknown_name
 from mcu_core.results import polygraphy_format as polygraphy
 from mcu_core.results.iteration import IterationResult
 from mcu_core.storage import atomic

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Self
 
-from mcu_core.errors import DataError
+from mcu_core.base.errors import DataError
 from mcu_core.results import polygraphy_format as polygraphy
 from mcu_core.results.runs import Location, RunResults
 from mcu_core.storage import atomic

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from mcu_core.errors import McuError
+from mcu_core.base.errors import McuError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -1,19 +1,17 @@
 """Saving and loading a build's folder."""
 
-import os
 import shutil
 from pathlib import Path
 
-from mcu_core import limits
-from mcu_core.build import Build
-from mcu_core.errors import BuildError
+from mcu_core.base import limits
+from mcu_core.base.errors import BuildError
+from mcu_core.model.build_data import BuildData
 from mcu_core.storage import atomic
 from mcu_core.storage.manifest import COMPILE_AGAIN, FILE_NAME, Manifest, digest
 
 
-def load(folder: str | os.PathLike[str]) -> Build:
+def load_build(root: Path) -> BuildData:
     """Reads a saved build, and checks every file against the manifest."""
-    root = Path(folder)
     if root.name == FILE_NAME and root.is_file():
         root = root.parent
     total = 0
@@ -63,7 +61,7 @@ def check_destination(folder: Path) -> set[str]:
         ) from None
 
 
-def save_build(build: Build, folder: Path) -> Path:
+def save_build(build: BuildData, folder: Path) -> Path:
     files = {path: data for artifact in build.artifacts for path, data in artifact.files.items()}
     files[FILE_NAME] = Manifest.of(build).to_bytes()
     destination = folder.resolve()

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from mcu_core.artifacts import Artifact, Fallback
-from mcu_core.build import Build
-from mcu_core.errors import BuildError
-from mcu_core.memory_format import TensorSpec
-from mcu_core.signature import Signature, Structure
-from mcu_core.targets import Target
+from mcu_core.base.errors import BuildError
+from mcu_core.model.artifacts import Artifact, Fallback
+from mcu_core.model.build_data import BuildData
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.signature import Signature, Structure
+from mcu_core.model.targets import Target
 
 FILE_NAME = "manifest.json"
 FORMAT = "mcuflow-build"
@@ -46,7 +46,7 @@ class Manifest(BaseModel):
     artifacts: tuple[ArtifactRecord, ...]
 
     @classmethod
-    def of(cls, build: Build) -> "Manifest":
+    def of(cls, build: BuildData) -> "Manifest":
         records = [
             ArtifactRecord(
                 kind=artifact.kind,
@@ -104,7 +104,7 @@ class Manifest(BaseModel):
     def paths(self) -> list[str]:
         return [_inside(path) for record in self.artifacts for path in record.files]
 
-    def to_build(self, read: Callable[[str, str], bytes]) -> Build:
+    def to_build(self, read: Callable[[str, str], bytes]) -> BuildData:
         """`read` takes a path and its SHA-256."""
         artifacts = tuple(
             Artifact(
@@ -117,7 +117,7 @@ class Manifest(BaseModel):
             )
             for record in self.artifacts
         )
-        return Build(
+        return BuildData(
             name=self.name,
             backend=self.backend,
             target=self.target,

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from mcu_core.artifacts import Artifact
-from mcu_core.build import Build
-from mcu_core.errors import BuildError, ModelError
-from mcu_core.origin import Origin, read_origin, write_origin
-from mcu_core.programs import StateBuffer, TorchProgram
-from mcu_core.storage.arrays import ArrayPack, unpack_arrays
+from mcu_core.base.array_packs import ArrayPack, unpack_arrays
+from mcu_core.base.errors import BuildError, ModelError
+from mcu_core.base.origin import Origin, read_origin, write_origin
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.build_data import BuildData
+from mcu_core.stages.programs import StateBuffer, TorchProgram
 
 _NAMESPACES = ("aten", "prims", "quantized_decomposed")
 _ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
@@ -96,7 +96,7 @@ def program_artifact(stage: str, program: TorchProgram) -> Artifact:
     return Artifact(f"{stage}-graph", files, details={"states": [s.name for s in program.states]})
 
 
-def load_program(build: Build, stage: str) -> TorchProgram:
+def load_program(build: BuildData, stage: str) -> TorchProgram:
     """The saved "float" or "quantized" graph, ready to run."""
     import torch.ao.quantization.fx._decomposed  # noqa: F401  Registers quantized_decomposed.
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mcu_core.artifacts import Artifact
-from mcu_core.build import Build
 from mcu_core.codegen.layout import BundleLayout, Layer
-from mcu_core.memory_format import TensorSpec
-from mcu_core.signature import Signature, Structure
-from mcu_core.targets import Target
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.signature import Signature, Structure
+from mcu_core.model.targets import Target
+from mcu_core.runtime.build import Build
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 
 # Rounding down instead of to nearest shifts the mean by half a step. Rounding twice, or
 # breaking ties another way, shifts it by a quarter at most.

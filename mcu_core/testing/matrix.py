@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 
-from mcu_core.build import Build
-from mcu_core.errors import McuError, unknown_name
-from mcu_core.integer_backend import IntegerBackend
-from mcu_core.registry import registry
+from mcu_core.base.errors import McuError, unknown_name
+from mcu_core.compiler.integer_backend import IntegerBackend
+from mcu_core.runtime.build import Build
+from mcu_core.stages.registry import registry
 
 # The two checks of a case that need no simulator.
 STAGES, PLACEMENT = "stages", "placement"

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from mcu_core.artifacts import Artifact
 from mcu_core.codegen.layout import BundleLayout
+from mcu_core.compiler.pipeline import Pipeline
 from mcu_core.ir import Graph
-from mcu_core.kernels import KernelContext
-from mcu_core.pipeline import Pipeline
+from mcu_core.model.artifacts import Artifact
+from mcu_core.stages.kernels import KernelContext
 
 _COMMENT = re.compile(rb"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _FLOAT = re.compile(rb"\b(?:float|double|float\d+_t|_Float\d+)\b|<math\.h>")

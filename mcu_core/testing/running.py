@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import pytest
 
-from mcu_core.errors import MissingToolError, ModelError
-from mcu_core.integer_backend import IntegerBackend
-from mcu_core.pipeline import Pipeline
+from mcu_core.base.errors import MissingToolError, ModelError
+from mcu_core.compiler.integer_backend import IntegerBackend
+from mcu_core.compiler.pipeline import Pipeline
 from mcu_core.quantizer.options import QuantizeOptions
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from mcu_core.testing.cases import CASES
 from mcu_core.testing.kernels.conformance import check_kind
 from mcu_core.testing.matrix import KERNEL, PLACEMENT, STAGES, Check

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from mcu_core.testing.cases import CASES
 from mcu_core.testing.matrix import PLACEMENT, Check, Selection
 

@@ -11,16 +11,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from mcu_core.artifacts import Artifact
-from mcu_core.build import Build
+from mcu_core.base.arrays import Array
+from mcu_core.compiler.pipeline import Pipeline
 from mcu_core.ir import Graph
-from mcu_core.memory_format import Array, dim_order_of
-from mcu_core.pipeline import Pipeline
-from mcu_core.registry import registry
-from mcu_core.signature import Structure, as_array
-from mcu_core.stages import Backend, Program
-from mcu_core.storage.builds import load
-from mcu_core.targets import Target
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.memory_format import dim_order_of
+from mcu_core.model.signature import Structure, as_array
+from mcu_core.model.targets import Target
+from mcu_core.runtime.build import Build, load
+from mcu_core.stages.backend import Backend, Program
+from mcu_core.stages.registry import registry
 from mcu_core.testing import comparison
 from mcu_core.testing.comparison import Tolerance
 from mcu_core.testing.placement import undeclared_float, unused_kernels

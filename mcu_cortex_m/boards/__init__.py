@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from mcu_core.targets import Board
+from mcu_core.model.targets import Board
 
 _MIB = 2**20
 # An instruction takes 2**8 ns of virtual time. Every counter ticks at least four times in that,

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Literal
 
-from mcu_core.artifacts import Artifact
-from mcu_core.integer_backend import IntegerBackend, IntegerOptions
+from mcu_core.base.options import option
+from mcu_core.compiler.integer_backend import IntegerBackend, IntegerOptions
 from mcu_core.ir import Graph
 from mcu_core.ir.storage import graph_artifact
-from mcu_core.options import option
-from mcu_core.stages import Context
-from mcu_core.targets import Target
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.targets import Target
+from mcu_core.stages.context import Context
 from mcu_cortex_m.backend import CortexMBackend
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 
@@ -53,7 +53,7 @@ class CmsisNnBackend(IntegerBackend):
         return CortexMBackend().supports(target)
 
     def serialize(self, lowered: Graph, context: Context) -> Sequence[Artifact]:
-        from mcu_core.codegen import serialize_c
+        from mcu_core.codegen.serialize import serialize_c
         from mcu_cortex_m.cmsis_nn.kernels import CmsisNnKernels
         from mcu_cortex_m.cmsis_nn.pte import serialize_pte
 

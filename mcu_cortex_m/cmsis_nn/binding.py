@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base.arrays import Array, Shape
 from mcu_cortex_m.cmsis_nn import calls
 from mcu_cortex_m.cmsis_nn.calls import Call, Geometry, InstructionSet, Requantization
 from mcu_cortex_m.cmsis_nn.faults import known_fault

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
+from mcu_core.base.arrays import Array, Shape
 from mcu_core.ir import Rescale
-from mcu_core.memory_format import Array, Shape
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
 
 
 class InstructionSet(StrEnum):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
+from mcu_core.base.arrays import Array, Shape
 from mcu_core.codegen.c_text import Fields, block, braces, indent, integer, struct
 from mcu_core.ir import Op
-from mcu_core.kernels import Kernel, KernelContext, KernelLibrary
-from mcu_core.memory_format import Array, Shape
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
+from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
 from mcu_cortex_m.cmsis_nn import calls
 from mcu_cortex_m.cmsis_nn.binding import bind
 from mcu_cortex_m.cmsis_nn.calls import Call, InstructionSet

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mcu_core import hookimpl
-from mcu_core.stages import Backend
+from mcu_core.stages.backend import Backend
 from mcu_cortex_m.cmsis_nn.backend import CmsisNnBackend
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mcu_core.quiet import quiet
+from mcu_core.base.upstream_logs import quiet
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from mcu_core.kernels import Kernel
+from mcu_core.stages.kernels import Kernel
 
 LOW = tuple(f"r{number}" for number in range(8))
 CORE = (*LOW, "r8", "r9", "r10", "r11", "r12", "lr")

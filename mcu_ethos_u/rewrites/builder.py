@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Builder, Operand, aten, name_of, rank_of, shape_of
-from mcu_core.frontend.cleanup import Rules
-from mcu_core.memory_format import Shape, channels_last, dim_order_of, inverse, keeps_byte_order
+from mcu_core.base.arrays import Shape
+from mcu_core.fx.builder import Builder, Operand, aten, name_of, rank_of, shape_of
+from mcu_core.fx.cleanup import Rules
+from mcu_core.model.memory_format import channels_last, dim_order_of, inverse, keeps_byte_order
 
 # For operators on float tensors. Data movement applies to integers too.
 rules = Rules()

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Operand, aten, name_of, rank_of, shape_of
-from mcu_core.memory_format import channels_last, keeps_byte_order
+from mcu_core.fx.builder import Operand, aten, name_of, rank_of, shape_of
+from mcu_core.model.memory_format import channels_last, keeps_byte_order
 from mcu_ethos_u.rewrites.builder import NpuBuilder, as_image, from_image, per_axis, rules
 
 MAX_STRIDE = 3

@@ -11,9 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from mcu_core.errors import ModelError
-from mcu_core.frontend import upstream as torch_internals
-from mcu_core.frontend.builder import (
+from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import ModelError
+from mcu_core.base.limits import MAX_GRAPH_NODES
+from mcu_core.base.origin import read_origin
+from mcu_core.frontend.checking import agree
+from mcu_core.fx import upstream as torch_internals
+from mcu_core.fx.builder import (
     aten,
     dtype_of,
     is_float,
@@ -22,12 +26,8 @@ from mcu_core.frontend.builder import (
     set_source,
     zeros_for,
 )
-from mcu_core.frontend.checking import agree
-from mcu_core.frontend.cleanup import emit_clean
-from mcu_core.limits import MAX_GRAPH_NODES
-from mcu_core.origin import read_origin
-from mcu_core.programs import FloatProgram
-from mcu_core.stages import Calibration
+from mcu_core.fx.cleanup import emit_clean
+from mcu_core.stages.programs import FloatProgram
 from mcu_ethos_u.marks import write_user_operator
 from mcu_ethos_u.rewrites import recurrent, sequences  # noqa: F401  (they register rules)
 from mcu_ethos_u.rewrites.builder import NpuBuilder, movement_rules, rules

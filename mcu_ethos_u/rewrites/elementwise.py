@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Operand, aten, name_of, rank_of, shape_of
-from mcu_core.frontend.folding import along_axis, as_affine
-from mcu_core.memory_format import channels_last
-from mcu_core.quantizer.decompose.elementwise import rules as core_rules
-from mcu_core.quantizer.grids import MASKED
+from mcu_core.frontend.decompose.elementwise import rules as core_rules
+from mcu_core.fx.builder import Operand, aten, name_of, rank_of, shape_of
+from mcu_core.fx.folding import along_axis, as_affine
+from mcu_core.ir.grids import MASKED
+from mcu_core.model.memory_format import channels_last
 from mcu_ethos_u.rewrites.builder import NpuBuilder, rules
 from mcu_ethos_u.rewrites.convolution import Sweep, convolve
 

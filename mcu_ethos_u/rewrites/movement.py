@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Operand, dtype_of, rank_of, shape_of
-from mcu_core.quantizer.decompose.movement import rules as core_rules
+from mcu_core.frontend.decompose.movement import rules as core_rules
+from mcu_core.fx.builder import Operand, dtype_of, rank_of, shape_of
 from mcu_ethos_u.rewrites.builder import NpuBuilder, movement_rules, rules
 
 # A gather with constant indices becomes at most this many slices.

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Operand, aten, name_of, rank_of, shape_of
-from mcu_core.memory_format import channels_last
-from mcu_core.quantizer.decompose.layers import adaptive_windows
+from mcu_core.frontend.decompose.layers import adaptive_windows
+from mcu_core.fx.builder import Operand, aten, name_of, rank_of, shape_of
+from mcu_core.model.memory_format import channels_last
 from mcu_ethos_u.rewrites.builder import (
     NpuBuilder,
     as_image,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Operand, aten, shape_of
+from mcu_core.fx.builder import Operand, aten, shape_of
 from mcu_ethos_u.marks import ACCUMULATES
 from mcu_ethos_u.rewrites.builder import NpuBuilder, rules
 from mcu_ethos_u.rewrites.convolution import linear

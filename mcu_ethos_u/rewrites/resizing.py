@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mcu_core.frontend.builder import Operand, aten, rank_of, shape_of
+from mcu_core.fx.builder import Operand, aten, rank_of, shape_of
 from mcu_ethos_u.rewrites.builder import NpuBuilder, as_image, from_image, rules, with_size
 from mcu_ethos_u.rewrites.convolution import Sweep, convolve, mix
 from mcu_ethos_u.rewrites.movement import extend

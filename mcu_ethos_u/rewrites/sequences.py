@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mcu_core.frontend.builder import Operand, aten, name_of, rank_of, shape_of
-from mcu_core.quantizer.grids import MASKED
+from mcu_core.fx.builder import Operand, aten, name_of, rank_of, shape_of
+from mcu_core.ir.grids import MASKED
 from mcu_ethos_u.marks import NORMALIZED, SCORES
 from mcu_ethos_u.rewrites.builder import NpuBuilder, rules
 from mcu_ethos_u.rewrites.convolution import linear

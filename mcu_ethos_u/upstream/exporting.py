@@ -23,8 +23,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only, tree_structure
 
-from mcu_core.frontend.builder import arguments_of, aten, constant_of, name_of
-from mcu_core.frontend.upstream import fake_tensor
+from mcu_core.fx.builder import arguments_of, aten, constant_of, name_of
+from mcu_core.fx.upstream import fake_tensor
 from mcu_ethos_u.rewrites.elementwise import TABLES
 
 edge: Any = ops.edge.aten

@@ -12,8 +12,9 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from mcu_core.frontend.builder import shape_of
-from mcu_core.memory_format import Shape, inverse, keeps_byte_order
+from mcu_core.base.arrays import Shape
+from mcu_core.fx.builder import shape_of
+from mcu_core.model.memory_format import inverse, keeps_byte_order
 from mcu_ethos_u.rewrites.builder import order_after_reshape
 from mcu_ethos_u.upstream.exporting import edge
 from mcu_ethos_u.upstream.partitioning import operator_name

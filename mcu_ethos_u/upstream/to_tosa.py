@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from mcu_core.origin import Origin, read_origin
+from mcu_core.base.origin import Origin, read_origin
 from mcu_ethos_u.tosa_graph import native_output_hidden, new_graph
 from mcu_ethos_u.upstream.exporting import edge
 from mcu_ethos_u.upstream.layout import settle_layout

@@ -8,7 +8,7 @@ from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from mcu_core.frontend.builder import dtype_of, shape_of
+from mcu_core.fx.builder import dtype_of, shape_of
 from mcu_ethos_u.upstream.exporting import edge
 from mcu_ethos_u.upstream.partitioning import operator_name
 

@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 from mcu_simulators.cycles.timings import Instruction
 
 _FUNCTION = re.compile(r"^([0-9a-f]+) <(\w+)>:$", re.MULTILINE)

@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import Array
-from mcu_core.simulation import Profile
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import SimulationError
+from mcu_core.stages.simulation import Profile
 from mcu_simulators.cycles.block_log import LOG_ITEMS, Block, LayerBlocks, count_layers
 from mcu_simulators.cycles.listing import Listing
 from mcu_simulators.cycles.timings import REFILL, Timings

@@ -2,11 +2,11 @@
 
 from importlib.resources import files
 
-from mcu_core.artifacts import Artifact
-from mcu_core.build import Build
+from mcu_core.base.errors import SimulationError
 from mcu_core.codegen.layout import BundleLayout
-from mcu_core.errors import SimulationError
 from mcu_core.ir import Tensor, storage
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.build_data import BuildData
 
 _FUNCTIONS = ("init", "input", "output", "invoke")
 
@@ -17,7 +17,7 @@ def harness_files(*names: str) -> dict[str, bytes]:
     return {name: package.joinpath(name).read_bytes() for name in ("board.h", "harness.h", *names)}
 
 
-def graph_tensors(build: Build) -> list[Tensor]:
+def graph_tensors(build: BuildData) -> list[Tensor]:
     """The tensors that a trace may name."""
     graph = build.artifact(storage.KIND)
     return storage.load_graph(graph).tensors() if graph else []

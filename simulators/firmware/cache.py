@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import platformdirs
+
 _LIMIT_BYTES = 512 * 2**20
 # One store in so many, as decided by its key, also removes the least recently used entries.
 _PRUNE_EVERY = 64
@@ -23,8 +25,7 @@ def digest(parts: Iterable[str | bytes]) -> str:
 def cache_folder() -> Path:
     if chosen := os.environ.get("MCU_CACHE"):
         return Path(chosen).absolute() / "firmware"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    return home.absolute() / "mcuflow" / "firmware"
+    return platformdirs.user_cache_path("mcuflow").absolute() / "firmware"
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mcu_core.errors import MissingToolError
-from mcu_core.simulation import Tool
-from mcu_core.targets import Target
+from mcu_core.base.errors import MissingToolError
+from mcu_core.model.targets import Target
+from mcu_core.stages.simulation import Tool
 from mcu_simulators.firmware.compiler import file_stamp
 
 _HEADER = "arm_nnfunctions.h"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mcu_core.errors import MissingToolError, SimulationError
+from mcu_core.base.errors import MissingToolError, SimulationError
 from mcu_simulators.firmware.cache import cached, digest
 
 _SOURCE_SUFFIXES = (".c", ".S", ".s")

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mcu_core.build import Build
-from mcu_core.errors import MissingToolError
-from mcu_core.options import option
-from mcu_core.simulation import Simulator
-from mcu_core.targets import Board, Toolchain
+from mcu_core.base.errors import MissingToolError
+from mcu_core.base.options import option
+from mcu_core.model.build_data import BuildData
+from mcu_core.model.targets import Board, Toolchain
+from mcu_core.stages.simulation import Simulator
 from mcu_simulators.firmware.bundle import Bundle, graph_tensors
 from mcu_simulators.firmware.cmsis_nn import Library, find_cmsis_nn
 from mcu_simulators.firmware.platforms import BoardPlatform
@@ -42,7 +42,7 @@ def install_hint(packages: Sequence[str]) -> str:
     return f"On Debian or Ubuntu: apt install {' '.join(packages)}" if packages else "Install it"
 
 
-def parts_of(build: Build) -> tuple[Bundle, Toolchain, Board]:
+def parts_of(build: BuildData) -> tuple[Bundle, Toolchain, Board]:
     """Of a build that `why_not` accepted."""
     artifact, target = build.artifact("c"), build.target
     assert artifact and target.toolchain and target.board
@@ -57,19 +57,19 @@ class BoardSimulator(Simulator):
     counts_instructions = True
 
     @abstractmethod
-    def command(self, build: Build, options: Any, image: Path) -> Sequence[str]: ...
+    def command(self, build: BuildData, options: Any, image: Path) -> Sequence[str]: ...
 
     @abstractmethod
-    def missing_emulator(self, build: Build, options: Any) -> str | None: ...
+    def missing_emulator(self, build: BuildData, options: Any) -> str | None: ...
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         if build.artifact("c") is None:
             return "it has no C bundle"
         if build.target.toolchain is None or build.target.board is None:
             return f"the target {build.target.name} has no emulated board"
         return None
 
-    def missing(self, build: Build, options: Any) -> str | None:
+    def missing(self, build: BuildData, options: Any) -> str | None:
         _, toolchain, _ = parts_of(build)
         if not shutil.which(toolchain.compiler):
             return f"{toolchain.compiler} is not on PATH. {install_hint(toolchain.packages)}."
@@ -81,7 +81,7 @@ class BoardSimulator(Simulator):
             return str(error)
         return self.missing_emulator(build, options)
 
-    def open(self, build: Build, options: Any) -> FirmwareRunner:
+    def open(self, build: BuildData, options: Any) -> FirmwareRunner:
         return FirmwareRunner(
             parts_of(build)[0].artifact,
             self.platform(build, options),
@@ -91,7 +91,7 @@ class BoardSimulator(Simulator):
             partial(graph_tensors, build),
         )
 
-    def platform(self, build: Build, options: Any) -> BoardPlatform:
+    def platform(self, build: BuildData, options: Any) -> BoardPlatform:
         _, toolchain, board = parts_of(build)
         return BoardPlatform(
             toolchain,
@@ -103,7 +103,7 @@ class BoardSimulator(Simulator):
             self._library(build, options),
         )
 
-    def disassemble(self, build: Build) -> str | None:
+    def disassemble(self, build: BuildData) -> str | None:
         bundle, toolchain, _ = parts_of(build)
         objdump = shutil.which(toolchain.compiler.removesuffix("gcc") + "objdump")
         if objdump is None or self.missing(build, self.Options()):
@@ -114,7 +114,7 @@ class BoardSimulator(Simulator):
             command = [objdump, "-d", *toolchain.objdump_flags, "model.elf"]
             return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
-    def _library(self, build: Build, options: Any) -> Library | None:
+    def _library(self, build: BuildData, options: Any) -> Library | None:
         if options.portable or "cmsis-nn" not in parts_of(build)[0].layout.requires:
             return None
         return find_cmsis_nn(options.cmsis_nn, build.target)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mcu_core.base.errors import SimulationError
 from mcu_core.codegen.flash import stored_bytes
-from mcu_core.errors import SimulationError
-from mcu_core.targets import Board, Toolchain
+from mcu_core.model.targets import Board, Toolchain
 from mcu_simulators.firmware.bundle import Bundle, harness_files
 from mcu_simulators.firmware.cmsis_nn import Library
 from mcu_simulators.firmware.compiler import Compiler

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mcu_core.errors import MissingToolError
+from mcu_core.base.errors import MissingToolError
 
 _LOG_BYTES = 4096
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from pathlib import Path
 
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 from mcu_simulators.firmware.bundle import Bundle
 from mcu_simulators.firmware.elf import function_at
 from mcu_simulators.firmware.process import Process, Stopped

@@ -6,11 +6,11 @@ from itertools import zip_longest
 
 import numpy as np
 
-from mcu_core.artifacts import Artifact
-from mcu_core.errors import DataError, McuError, SimulationError
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import DataError, McuError, SimulationError
 from mcu_core.ir import Gather, Tensor
-from mcu_core.memory_format import Array
-from mcu_core.simulation import LayerProfile, Profile, Runner
+from mcu_core.model.artifacts import Artifact
+from mcu_core.stages.simulation import LayerProfile, Profile, Runner
 from mcu_simulators.firmware.bundle import Bundle
 from mcu_simulators.firmware.platforms import Platform
 from mcu_simulators.firmware.process import Stopped

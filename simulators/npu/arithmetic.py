@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu.errors import StreamError
 
 _SAFE = 1 << 62  # two numbers below this can be added in int64

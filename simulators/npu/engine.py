@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu import arithmetic, windows
 from mcu_simulators.npu.errors import StreamError
 from mcu_simulators.npu.feature_maps import FeatureMap, Shape

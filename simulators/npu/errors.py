@@ -1,6 +1,6 @@
 """The one error of this package."""
 
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 
 
 class StreamError(SimulationError):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu.memory import Memory, View
 
 Shape = tuple[int, int, int]  # height, width, depth

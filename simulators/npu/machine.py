@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu.blob import parse_blob
 from mcu_simulators.npu.commands import parse_stream
 from mcu_simulators.npu.decoder import decode, describe

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu.errors import StreamError
 
 CONSTANTS, SCRATCH, FAST_SCRATCH = 0, 1, 2

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from mcu_core import Artifact, Build, Runner, Simulator
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import Array
-from mcu_core.options import NoOptions
+from mcu_core import Artifact, Runner, Simulator
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import SimulationError
+from mcu_core.base.options import NoOptions
+from mcu_core.model.build_data import BuildData
 from mcu_simulators.ethos_u import EthosURunner, why_not_ethos_u
 from mcu_simulators.npu.disassembly import disassemble
 from mcu_simulators.npu.errors import StreamError
@@ -20,13 +21,13 @@ class NpuSimulator(Simulator):
     description = "An Ethos-U .pte, with each delegate's command stream executed in NumPy"
     oracle = "tosa"
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         return why_not_ethos_u(build)
 
-    def open(self, build: Build, options: NoOptions) -> Runner:
+    def open(self, build: BuildData, options: NoOptions) -> Runner:
         return NpuRunner(pte_artifact(build))
 
-    def disassemble(self, build: Build) -> str:
+    def disassemble(self, build: BuildData) -> str:
         listings = []
         for call in load_program(pte_artifact(build).files[FILE]).instructions:
             if isinstance(call, CallDelegate):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu.arithmetic import divide_to_nearest
 from mcu_simulators.npu.errors import StreamError
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from mcu_core import Build, Runner, Simulator, hookimpl
-from mcu_core.errors import McuError, unknown_name
-from mcu_core.options import option
-from mcu_core.registry import registry
-from mcu_core.targets import Target
+from mcu_core import Runner, Simulator, hookimpl
+from mcu_core.base.errors import McuError, unknown_name
+from mcu_core.base.options import option
+from mcu_core.model.build_data import BuildData
+from mcu_core.model.targets import Target
+from mcu_core.stages.registry import registry
 from mcu_simulators.pte.runner import PteRunner, pte_artifact
 
 
@@ -25,13 +26,13 @@ class Pte(Simulator):
     Options = PteOptions
     oracle = "reference"
 
-    def why_not(self, build: Build) -> str | None:
+    def why_not(self, build: BuildData) -> str | None:
         artifact = build.artifact("pte")
         if artifact is None:
             return "it has no .pte file"
         return "its .pte file is for an NPU" if "npu" in artifact.details else None
 
-    def open(self, build: Build, options: PteOptions) -> Runner:
+    def open(self, build: BuildData, options: PteOptions) -> Runner:
         target = build.target
         if options.core:
             targets = registry().targets

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mcu_core.memory_format import Array, inverse
+from mcu_core.base.arrays import Array
+from mcu_core.model.memory_format import inverse
 from mcu_simulators.pte.program import Program, Slot, require
 
 

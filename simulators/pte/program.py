@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import Shape
+from mcu_core.base.arrays import Shape
+from mcu_core.base.errors import SimulationError
 from mcu_simulators.pte import upstream
 
 # By their number in the file format.

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from mcu_core import Artifact, Build, LayerProfile, Profile, Runner
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import Array
+from mcu_core import Artifact, LayerProfile, Profile, Runner
+from mcu_core.base.arrays import Array
+from mcu_core.base.errors import SimulationError
+from mcu_core.model.build_data import BuildData
 from mcu_simulators.pte.arguments import bind, require_separate
 from mcu_simulators.pte.memory import Memory
 from mcu_simulators.pte.program import (
@@ -43,7 +44,7 @@ Delegate: TypeAlias = Callable[[DelegateCall], Sequence[Array]]
 _Step: TypeAlias = Callable[[Memory], int | None]
 
 
-def pte_artifact(build: Build) -> Artifact:
+def pte_artifact(build: BuildData) -> Artifact:
     artifact = build.artifact("pte")
     if artifact is None:
         raise SimulationError(f"This build has no {FILE}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from mcu_core.quiet import quiet
+from mcu_core.base.upstream_logs import quiet
 
 _KERNEL_LISTS = (
     "kernels/portable/functions.yaml",

@@ -9,9 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mcu_core.artifacts import Artifact
+from mcu_core.compiler.pipeline import build_graph
 from mcu_core.ir.storage import KIND, graph_artifact, load_graph
-from mcu_core.pipeline import build_graph
+from mcu_core.model.artifacts import Artifact
 
 CORES = ("cortex-m55", "cortex-m4", "cortex-m3")
 

@@ -21,9 +21,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mcu_core.errors import McuError, ModelError
-from mcu_core.memory_format import dequantize, quantize
-from mcu_core.quiet import quiet
+from mcu_core.base.errors import McuError, ModelError
+from mcu_core.base.upstream_logs import quiet
+from mcu_core.model.memory_format import dequantize, quantize
 from mcu_core.testing import Tester, Tolerance
 from mcu_core.testing.tester import UninformativeCase
 

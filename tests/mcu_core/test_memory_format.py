@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mcu_core as mcu
-from mcu_core.memory_format import dim_order_of, quantize
+from mcu_core.model.memory_format import dim_order_of, quantize
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))

@@ -6,8 +6,8 @@ from typing import Literal
 import pytest
 
 import mcu_core as mcu
-from mcu_core.options import parse_options
-from mcu_core.registry import Registry, registry
+from mcu_core.base.options import parse_options
+from mcu_core.stages.registry import Registry, registry
 
 
 def plugin(*targets):

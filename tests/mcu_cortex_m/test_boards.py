@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 from mcu_cortex_m.targets import TARGETS
 from tests.support.firmware import INPUT, assembly, build_of
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mcu_core as mcu
+from mcu_core.compiler.pipeline import build_graph
 from mcu_core.ir.storage import KIND, load_graph
-from mcu_core.pipeline import build_graph
 from mcu_core.testing.models.cases import fit
 from mcu_cortex_m.targets import TARGETS
 from tests.benchmarks.compile_time import mobilenet_v2
@@ -42,7 +42,7 @@ def test_mlperf_tiny(qemu, name, target, channels_last):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::mcu_core.errors.McuWarning")  # untrained, so it is noisy
+@pytest.mark.filterwarnings("ignore::mcu_core.base.errors.McuWarning")  # untrained, so it is noisy
 def test_full_mobilenet_v2(qemu):
     torch.manual_seed(0)
     model, shape = mobilenet_v2()

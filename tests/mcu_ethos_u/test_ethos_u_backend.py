@@ -11,7 +11,7 @@ from torch import nn
 
 import mcu_core as mcu
 from mcu_core.quantizer.qat import prepare_qat
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from mcu_core.testing.models import Input
 from mcu_simulators.pte.program import load_program
 from tests.support.ethos_u import U55, U65, U85, errors, partitions, pipeline, worst_error

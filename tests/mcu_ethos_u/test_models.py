@@ -50,7 +50,7 @@ def test_mlperf_tiny_keeps_its_accuracy(name, target):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::mcu_core.errors.McuWarning")
+@pytest.mark.filterwarnings("ignore::mcu_core.base.errors.McuWarning")
 def test_full_mobilenet_v2():
     stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)]
     model = mobilenet_v2([*stages, (6, 160, 3, 2), (6, 320, 1, 1)])

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mcu_core.errors import ModelError
+from mcu_core.base.errors import ModelError
 from mcu_core.frontend import prepare
-from mcu_core.frontend.builder import arguments_of, aten, name_of, shape_of
+from mcu_core.fx.builder import arguments_of, aten, name_of, shape_of
 from mcu_core.testing.cases.base import Net, filled
 from mcu_ethos_u.rewrites import rewrite
 from mcu_ethos_u.rewrites.builder import rules

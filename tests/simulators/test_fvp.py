@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from mcu_core.errors import MissingToolError, SimulationError
+from mcu_core.base.errors import MissingToolError, SimulationError
 from tests.support.firmware import INPUT, build_of
 
 # Takes the FVP's arguments, and runs the image on QEMU's model of the same board.

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from mcu_core.errors import McuError, MissingToolError, SimulationError
-from mcu_core.pipeline import build_graph
+from mcu_core.base.errors import McuError, MissingToolError, SimulationError
+from mcu_core.compiler.pipeline import build_graph
 from mcu_core.testing.bundles import Statements, raw_build
 from mcu_core.testing.kernels import check_graph
 from tests.mcu_core.codegen.graphs import Net, small_cnn

@@ -7,9 +7,9 @@ import tempfile
 import numpy as np
 import pytest
 
+from mcu_core.base.errors import McuError, MissingToolError, SimulationError
 from mcu_core.codegen.layout import BundleLayout, Placement
-from mcu_core.errors import McuError, MissingToolError, SimulationError
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from tests.support.firmware import ARENA, INPUT, assembly, build_of
 
 HANG = "while (((volatile uint8_t *)arena)[1]) {}"

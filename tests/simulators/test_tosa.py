@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mcu_core as mcu
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 from mcu_core.testing.models import Input
 from tests.support import small
 from tests.support.ethos_u import U65, partitions, pipeline

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_core.errors import MissingToolError
-from mcu_core.registry import registry
+from mcu_core.base.errors import MissingToolError
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw, sample_operators
 from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from mcu_core.errors import MissingToolError
-from mcu_core.registry import registry
+from mcu_core.base.errors import MissingToolError
+from mcu_core.stages.registry import registry
 from mcu_core.testing.bundles import Statements, raw_build
 
 ARENA = 40

@@ -8,11 +8,11 @@ import typer
 
 import mcu_core
 import mcu_core.testing
-from mcu_core import hookspecs
+from mcu_core.base.options import NoOptions, option_names
 from mcu_core.cli import app
-from mcu_core.options import NoOptions, option_names
-from mcu_core.registry import registry
-from mcu_core.session import Session
+from mcu_core.runtime.session import Session
+from mcu_core.stages import hooks
+from mcu_core.stages.registry import registry
 
 
 def _parameters(function):
@@ -22,7 +22,7 @@ def _parameters(function):
 
 
 def public_interface():
-    names, parameters = {"hooks": [name for name in vars(hookspecs) if "mcu_" in name]}, {}
+    names, parameters = {"hooks": [name for name in vars(hooks) if "mcu_" in name]}, {}
     public = {"runner": Session}
     for module in (mcu_core, mcu_core.testing):
         names[module.__name__] = list(module.__all__)

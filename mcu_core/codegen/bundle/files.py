@@ -7,7 +7,6 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from mcu_core.artifacts import Artifact
 from mcu_core.codegen.bundle.layers import LayerWriter
 from mcu_core.codegen.bundle.parts import Parts, condition_of, guarded
 from mcu_core.codegen.c_text import braces, c_type, comment, identifiers, indent
@@ -15,8 +14,9 @@ from mcu_core.codegen.layout import Buffer, BundleLayout, Layer, Placement
 from mcu_core.codegen.plan.planner import Plan
 from mcu_core.codegen.plan.schedule import Call, View
 from mcu_core.ir import Graph
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import TensorSpec
+from mcu_core.model.artifacts import Artifact
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.stages.kernels import KernelContext
 
 
 def write_bundle(

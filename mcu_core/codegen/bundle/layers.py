@@ -9,7 +9,7 @@ from mcu_core.codegen.plan.planner import Plan
 from mcu_core.codegen.plan.schedule import SCRATCH_ALIGNMENT, TENSOR_ALIGNMENT, Call, Copy, View
 from mcu_core.codegen.portable import copy_kernel
 from mcu_core.ir import Tensor
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.stages.kernels import Kernel, KernelContext
 
 _BASES = {"arena": "memory", "state": "kept"}
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import c_type, integer
-from mcu_core.kernels import Kernel, KernelLibrary
-from mcu_core.memory_format import Array
+from mcu_core.stages.kernels import Kernel, KernelLibrary
 
 ALWAYS = ""
 _NUMBERS_PER_LINE = {1: 18, 2: 12}

@@ -6,7 +6,7 @@ import numpy as np
 
 from mcu_core.codegen.plan.schedule import TENSOR_ALIGNMENT, Block, View
 from mcu_core.ir import Concat, Graph, Op, Reshape, Slice, Tensor, Transpose
-from mcu_core.memory_format import keeps_byte_order
+from mcu_core.model.memory_format import keeps_byte_order
 
 
 def assign_views(graph: Graph, share_parts: bool) -> dict[Tensor, View]:

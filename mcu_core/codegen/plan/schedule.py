@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.selection import Choice
 from mcu_core.ir import Op
-from mcu_core.memory_format import Array
 
 TENSOR_ALIGNMENT = 4
 SCRATCH_ALIGNMENT = 16

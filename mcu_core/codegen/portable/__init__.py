@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mcu_core import ir
+from mcu_core.base.errors import ModelError
 from mcu_core.codegen.portable import (
     elementwise,
     movement,
@@ -17,8 +18,7 @@ from mcu_core.codegen.portable import (
     weighted,
 )
 from mcu_core.codegen.portable.sources import Code, as_kernel, module_sources, with_prefix
-from mcu_core.errors import ModelError
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.stages.kernels import Kernel, KernelContext
 
 _WRITERS: dict[type[ir.Op], Callable[[Any, KernelContext], Code]] = {
     ir.Add: elementwise.add,

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mcu_core.base.arrays import Shape
 from mcu_core.codegen.c_text import block, plus
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import Shape
+from mcu_core.stages.kernels import KernelContext
 
 # Gives the statements for one point, from each operand's index there.
 Body = Callable[[Mapping[str, str]], list[str]]

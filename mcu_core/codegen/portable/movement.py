@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import block, integer
-from mcu_core.codegen.overlap import lead
 from mcu_core.codegen.portable.loops import Axis, axes_of, nest, strides_of, unrolling
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Concat, Gather, Pad, Slice, Tensor, Transpose
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.overlap import lead
+from mcu_core.stages.kernels import KernelContext
 
 _LONG_RUN = 32  # bytes from which a call to the C library beats a loop over elements
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import block
-from mcu_core.codegen.overlap import elementwise_lead
 from mcu_core.codegen.portable.rescaling import Rescaler
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import LayerNorm, LogSoftmax, Op, Softmax
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.overlap import elementwise_lead
+from mcu_core.stages.kernels import KernelContext
 
 # A smaller Q31 power rounds to nothing, in the row's total as in the output.
 _SMALLEST_POWER = 2**11

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, block, integer, struct
-from mcu_core.codegen.overlap import lead, window_lead
 from mcu_core.codegen.portable.loops import Axis, axes_of, nest, strides_of, unrolling
 from mcu_core.codegen.portable.rescaling import Rescaler, centred, window_fields
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Argmax, AvgPool, Op, Pool, ReduceMax, ReduceSum, Resample
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.overlap import lead, window_lead
+from mcu_core.stages.kernels import KernelContext
 
 _SUM = "result += {0};"
 _MAXIMUM = "result = {0} > result ? {0} : result;"

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, struct
-from mcu_core.codegen.overlap import row_lead
 from mcu_core.codegen.portable.rescaling import pairs, range_fields
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Lstm, Recurrent
+from mcu_core.ir.analysis.overlap import row_lead
 from mcu_core.ir.ops.recurrent import SIGMOID_TABLE, TANH_TABLE
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.stages.kernels import KernelContext
 
 
 def recurrent(op: Recurrent, context: KernelContext) -> Code:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, integer, plus
 from mcu_core.ir import Rescale, Rescaling, Tensor, Window
-from mcu_core.memory_format import Array
 
 
 def pairs(rescale: Rescale) -> Array:

@@ -9,10 +9,10 @@ from importlib import resources
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import c_type, identifiers, indent
 from mcu_core.ir import Op
-from mcu_core.kernels import Kernel, KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.stages.kernels import Kernel, KernelContext
 
 # The feature of a target that has no instruction for the high half of a product.
 NARROW_MULTIPLY = "narrow-multiply"

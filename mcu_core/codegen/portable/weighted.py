@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, struct
-from mcu_core.codegen.overlap import row_lead, window_lead
 from mcu_core.codegen.portable.loops import axes_of, nest, strides_of, unrolling
 from mcu_core.codegen.portable.rescaling import (
     Rescaler,
@@ -28,8 +28,8 @@ from mcu_core.ir import (
     Weighted,
     Window,
 )
-from mcu_core.kernels import KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.overlap import row_lead, window_lead
+from mcu_core.stages.kernels import KernelContext
 
 
 def conv2d(op: Conv2d, context: KernelContext) -> Code:

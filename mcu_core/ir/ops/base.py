@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
+from mcu_core.base.origin import Origin
 from mcu_core.ir.fixed_point import Rescale
 from mcu_core.ir.tensor import Tensor
-from mcu_core.memory_format import Array
-from mcu_core.origin import Origin
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

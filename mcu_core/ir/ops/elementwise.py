@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir.fixed_point import Rescale, shift_half_up
 from mcu_core.ir.ops.base import Op, Rescaling
-from mcu_core.memory_format import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

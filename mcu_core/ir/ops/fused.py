@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir.ops.base import Op
 from mcu_core.ir.ops.elementwise import Add
 from mcu_core.ir.ops.weighted import Conv2d
-from mcu_core.memory_format import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

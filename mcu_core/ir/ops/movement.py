@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcu_core.errors import DataError
+from mcu_core.base.arrays import Array, Shape
+from mcu_core.base.errors import DataError
 from mcu_core.ir.ops.base import Op
-from mcu_core.memory_format import Array, Shape
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

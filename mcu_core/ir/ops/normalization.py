@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir.fixed_point import Rescale, saturate, shift_half_away, shift_half_up, wrap32
 from mcu_core.ir.ops.base import Op, Rescaling
-from mcu_core.memory_format import Array
 
 _ONE = 2**31 - 1
 

@@ -5,9 +5,9 @@ from functools import reduce
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir.ops.base import Op, Rescaling
 from mcu_core.ir.ops.window import Window
-from mcu_core.memory_format import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir.fixed_point import Rescale, saturate, shift_half_up
 from mcu_core.ir.ops.base import Rescaling, exact_matmul
 from mcu_core.ir.ops.elementwise import interpolate
-from mcu_core.memory_format import Array
 
 _GRID = np.linspace(-8, 8, 257)
 # From Q12 to Q15.

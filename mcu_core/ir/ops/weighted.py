@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir.ops.base import Rescaling, exact_matmul
 from mcu_core.ir.ops.window import Window
-from mcu_core.memory_format import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from mcu_core.stages import Backend
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
+from mcu_core.stages.backend import Backend
 from mcu_core.testing.comparison import Tolerance
 from mcu_core.testing.tester import Sample, Tester
 

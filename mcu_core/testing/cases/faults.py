@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mcu_core.errors import McuError, McuWarning
-from mcu_core.registry import registry
+from mcu_core.base.errors import McuError, McuWarning
+from mcu_core.stages.registry import registry
 from mcu_core.testing.cases.base import CHAIN, Group, Input, Net, filled, function, trained_norm
 from mcu_core.testing.cases.formats import LAST, SHAPE, conv, to_channels_last
 from mcu_core.testing.tester import Tester

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from mcu_core.memory_format import channels_last
+from mcu_core.model.memory_format import channels_last
 from mcu_core.testing.cases.base import CHAIN, Group, Input, Net, function, with_order
 
 case = Group("format")

@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mcu_core.build import Build
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.portable import portable_kernel
+from mcu_core.compiler.pipeline import build_graph
 from mcu_core.ir import Gather, Graph, Interpreter, Op, Tensor
-from mcu_core.kernels import Kernel, KernelContext, KernelLibrary
-from mcu_core.memory_format import Array
-from mcu_core.pipeline import build_graph
-from mcu_core.registry import registry
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
+from mcu_core.runtime.build import Build
+from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
+from mcu_core.stages.registry import registry
 from mcu_core.testing.bundles import Statements, raw_build
 
 _GAP = 96

@@ -3,7 +3,7 @@
 import hypothesis
 
 from mcu_core.ir import Op
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels.check import PortableKernels, check_kernels
 from mcu_core.testing.kernels.strategies import operators, sample_operators
 

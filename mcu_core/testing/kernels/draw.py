@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from mcu_core.base.arrays import Array, Shape
 from mcu_core.ir import Rescale, Tensor, Window
-from mcu_core.memory_format import Array, Shape
 
 T = TypeVar("T")
 

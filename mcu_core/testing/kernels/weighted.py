@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_core.testing.kernels.draw import Draw
 from mcu_core.testing.kernels.elementwise import add_of
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mcu_core.base.arrays import Shape
 from mcu_core.codegen.plan.schedule import Block, View
-from mcu_core.memory_format import Shape
 
 
 @dataclass(frozen=True)

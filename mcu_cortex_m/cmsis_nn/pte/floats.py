@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_cortex_m.cmsis_nn.pte.builder import Builder, KernelCall, Value
 from mcu_cortex_m.cmsis_nn.pte.conversion import dequantize, store
 

@@ -6,7 +6,7 @@ from typing import assert_never
 
 import numpy as np
 
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base.arrays import Array, Shape
 from mcu_cortex_m.cmsis_nn import calls
 from mcu_cortex_m.cmsis_nn.binding import pointwise
 from mcu_cortex_m.cmsis_nn.calls import Call, InstructionSet

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.plan.aliasing import part_offsets
-from mcu_core.memory_format import Array
 from mcu_cortex_m.cmsis_nn.pte.builder import Builder, Value
 from mcu_cortex_m.cmsis_nn.pte.operators import look_up
 

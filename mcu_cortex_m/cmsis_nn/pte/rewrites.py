@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base.arrays import Array, Shape
 from mcu_cortex_m.cmsis_nn.binding import bind
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 from mcu_cortex_m.cmsis_nn.faults import LARGEST_DIM

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.artifacts import Artifact, Fallback
+from mcu_core.base.errors import ModelError
 from mcu_core.codegen.plan.aliasing import assign_views
 from mcu_core.codegen.plan.schedule import View
-from mcu_core.errors import ModelError
-from mcu_core.memory_format import TensorSpec
+from mcu_core.model.artifacts import Artifact, Fallback
+from mcu_core.model.memory_format import TensorSpec
 from mcu_cortex_m.cmsis_nn.binding import bind
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 from mcu_cortex_m.cmsis_nn.faults import known_fault

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from mcu_core.ir import Op
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW
-from mcu_cortex_m.kernels.geometry import Geometry
 from mcu_cortex_m.kernels.helium.rescale import as_words
 from mcu_cortex_m.kernels.helium.sweep import Sweep, Tiling
 from mcu_cortex_m.kernels.helium.vectors import GENERAL, OVERRUN, Count, Pointer, mask_lanes

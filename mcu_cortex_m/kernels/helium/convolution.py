@@ -8,11 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Add, Conv2d, ConvAdd, DepthwiseConv2d, Linear
-from mcu_core.kernels import Kernel, KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.bounds import Requantization, filters_of, folded_bias
+from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW, Assembly, Function, Slot
-from mcu_cortex_m.kernels.geometry import Geometry
 from mcu_cortex_m.kernels.helium.elementwise import add_rows, is_vectorizable
 from mcu_cortex_m.kernels.helium.products import Filters, Products
 from mcu_cortex_m.kernels.helium.rescale import VectorRescale, as_words
@@ -26,7 +27,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     copy,
     strided_loop,
 )
-from mcu_cortex_m.kernels.requantization import Requantization, filters_of, folded_bias
 
 _RESIDUAL_TILE_BYTES = 256
 # A vector of a filter costs a multiply and most of a load; copying one costs a load and a store.

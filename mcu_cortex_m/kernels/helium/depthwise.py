@@ -7,14 +7,14 @@ keeps the sum modulo 2**16 and a rough sum in 256ths, which together give the ex
 from collections.abc import Sequence
 
 from mcu_core.ir import DepthwiseConv2d
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.ir.analysis.bounds import Requantization, filters_of, folded_bias
+from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW, VECTOR
-from mcu_cortex_m.kernels.geometry import Geometry
 from mcu_cortex_m.kernels.helium.channelwise import Channelwise
 from mcu_cortex_m.kernels.helium.convolution import convolution
 from mcu_cortex_m.kernels.helium.rescale import VectorRescale, clamp_bytes, lanes_of
 from mcu_cortex_m.kernels.helium.vectors import GENERAL, VECTOR_BYTES, Count, Pointer, fast_loop
-from mcu_cortex_m.kernels.requantization import Requantization, filters_of, folded_bias
 
 # The rough sum is off by at most 128 a pair, and by one product that it leaves out. With no more
 # taps than this, that stays below the 2**15 that would make the top half ambiguous.

@@ -5,14 +5,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from mcu_core.codegen.overlap import elementwise_lead
 from mcu_core.ir import Add, Lookup, Maximum, Minimum, Mul, Op, Prelu, Requantize, Tensor
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.ir.analysis.bounds import affine_sum
+from mcu_core.ir.analysis.overlap import elementwise_lead
+from mcu_core.ir.analysis.strides import merged_axes, strides_of
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import VECTOR, Assembly
 from mcu_cortex_m.kernels.helium.rescale import ChannelRescale, Scalars, as_words
 from mcu_cortex_m.kernels.helium.vectors import GENERAL, Pointer, lane_loop, nested_loops
-from mcu_cortex_m.kernels.requantization import affine_sum
-from mcu_cortex_m.kernels.strides import merged_axes, strides_of
 
 # By type: the vector load that widens to 32 bits, and the scalar load.
 _LOADS = {"int8": ("b.s32", "ldrsb"), "uint8": ("b.u32", "ldrb"), "int16": ("h.s32", "ldrsh")}

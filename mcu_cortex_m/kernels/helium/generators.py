@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.helium.convolution import convolution
 from mcu_cortex_m.kernels.helium.depthwise import depthwise
 from mcu_cortex_m.kernels.helium.elementwise import elementwise, lookup, prelu

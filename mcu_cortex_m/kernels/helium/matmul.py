@@ -1,7 +1,7 @@
 """Products of two activations: a row of the left against four rows of the right at a time."""
 
 from mcu_core.ir import Matmul
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.helium.elementwise import is_vectorizable
 from mcu_cortex_m.kernels.helium.rescale import Scalars

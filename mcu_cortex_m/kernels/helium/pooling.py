@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from mcu_core.ir import AvgPool, MaxPool, Pool, ReduceMax, ReduceSum
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.ir.analysis.geometry import Axis, Geometry
+from mcu_core.ir.analysis.strides import LoopAxis, merged_axes
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW
-from mcu_cortex_m.kernels.geometry import Axis, Geometry
 from mcu_cortex_m.kernels.helium.channelwise import Channelwise
 from mcu_cortex_m.kernels.helium.elementwise import is_vectorizable
 from mcu_cortex_m.kernels.helium.rescale import Scalars
@@ -17,7 +18,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     splat,
     strided_loop,
 )
-from mcu_cortex_m.kernels.strides import LoopAxis, merged_axes
 
 _MOST_TAPS_IN_16_BITS = 256
 # A multiplier just above 1/n pushes exact halves away from zero. Its excess adds at most

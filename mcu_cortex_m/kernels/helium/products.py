@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_cortex_m.kernels.assembly import VECTOR, Assembly, register_list
 from mcu_cortex_m.kernels.helium.rescale import VectorRescale, lanes_of
 from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES, Pointer, gather_sums, mask_lanes

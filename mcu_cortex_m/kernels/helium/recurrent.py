@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Gru, Lstm, Projection, Tensor
+from mcu_core.ir.analysis.geometry import round_up
 from mcu_core.ir.fixed_point import wrap32
 from mcu_core.ir.ops.recurrent import SIGMOID_TABLE, TANH_TABLE
-from mcu_core.kernels import Kernel, KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW, Assembly, Function, kernel_of, register_list
-from mcu_cortex_m.kernels.geometry import round_up
 from mcu_cortex_m.kernels.helium.rescale import ChannelRescale, Scalars, as_words, lanes_of
 from mcu_cortex_m.kernels.helium.vectors import (
     VECTOR_BYTES,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Resample
-from mcu_core.kernels import Kernel, KernelContext
-from mcu_core.memory_format import Array
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW, Assembly, Slot
 from mcu_cortex_m.kernels.helium.elementwise import is_vectorizable
 from mcu_cortex_m.kernels.helium.rescale import Scalars

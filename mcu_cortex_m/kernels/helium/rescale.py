@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Rescale, Rescaling
+from mcu_core.ir.analysis.bounds import Requantization
 from mcu_core.ir.fixed_point import shift_half_up
-from mcu_core.memory_format import Array
 from mcu_cortex_m.kernels.assembly import VECTOR, Assembly
 from mcu_cortex_m.kernels.helium.vectors import GENERAL, VECTOR_BYTES, Pointer, splat
-from mcu_cortex_m.kernels.requantization import Requantization
 
 
 def lanes_of(values: Array, channels: Sequence[int], dtype: str) -> bytes:

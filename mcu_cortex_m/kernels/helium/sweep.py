@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mcu_core.kernels import KernelContext
+from mcu_core.ir.analysis.geometry import Geometry, round_up, runs
+from mcu_core.stages.kernels import KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function, Slot
-from mcu_cortex_m.kernels.geometry import Geometry, round_up, runs
 from mcu_cortex_m.kernels.helium.vectors import (
     GENERAL,
     VECTOR_BYTES,

@@ -3,10 +3,10 @@
 import math
 
 from mcu_core.ir import Transpose
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.ir.analysis.strides import LoopAxis, merged_axes, strides_of
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.helium.vectors import Pointer, lane_loop, nested_loops
-from mcu_cortex_m.kernels.strides import LoopAxis, merged_axes, strides_of
 
 _MOST_AXES = 8
 

@@ -1,12 +1,12 @@
 """A transposed convolution: an ordinary one for each phase, whose outputs interleave."""
 
 from mcu_core.ir import TransposeConv2d
-from mcu_core.kernels import Kernel, KernelContext
+from mcu_core.ir.analysis.transposed import parts_of
+from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import kernel_of
 from mcu_cortex_m.kernels.helium.convolution import Convolution
 from mcu_cortex_m.kernels.helium.sweep import Spacing
 from mcu_cortex_m.kernels.helium.vectors import OVERRUN
-from mcu_cortex_m.kernels.transposed import parts_of
 
 # Each phase has code of its own.
 _MOST_PHASES = {"speed": 16, "size": 1}

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Slot
-from mcu_cortex_m.kernels.strides import LoopAxis
 
 VECTOR_BYTES = 16
 # Loads and stores take whole vectors, so they may pass the last byte that matters by this much.

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Conv2d, Linear, TransposeConv2d
-from mcu_core.kernels import Kernel
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.bounds import filters_of
+from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.ir.analysis.transposed import parts_of
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, Slot
-from mcu_cortex_m.kernels.geometry import Geometry
-from mcu_cortex_m.kernels.requantization import filters_of
 from mcu_cortex_m.kernels.thumb.elementwise import Combiner
 from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, for_each, temporaries
 from mcu_cortex_m.kernels.thumb.endings import AddResidual, Ending, Scatter
 from mcu_cortex_m.kernels.thumb.gather import Gather
 from mcu_cortex_m.kernels.thumb.requantize import for_weighted
 from mcu_cortex_m.kernels.thumb.tiles import MAX_OPERANDS, DspTile, ScalarTile, Sums
-from mcu_cortex_m.kernels.transposed import parts_of
 
 _PARAMETERS = ("const int8_t *input", "int8_t *output", "const int32_t *stream", "void *scratch")
 # Each phase of a transposed convolution has code of its own.

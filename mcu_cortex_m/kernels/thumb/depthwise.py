@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import DepthwiseConv2d
-from mcu_core.kernels import Kernel
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.bounds import filters_of
+from mcu_core.ir.analysis.geometry import Geometry, runs
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly
-from mcu_cortex_m.kernels.geometry import Geometry, runs
-from mcu_cortex_m.kernels.requantization import filters_of
 from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, as_words, compare, per_image, temporaries
 from mcu_cortex_m.kernels.thumb.requantize import for_weighted
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Add, Mul
-from mcu_core.kernels import Kernel
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.bounds import AffineSum, affine_sum
+from mcu_core.ir.analysis.strides import LoopAxis, merged_axes, strides_of
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.requantization import AffineSum, affine_sum
-from mcu_cortex_m.kernels.strides import LoopAxis, merged_axes, strides_of
 from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, nested_loops, temporaries, unrolled
 from mcu_cortex_m.kernels.thumb.requantize import for_one_channel, rescale_by, saturate
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mcu_core.kernels import Kernel
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
+from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.ir.analysis.strides import LoopAxis
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, is_immediate, register_list
-from mcu_cortex_m.kernels.geometry import Geometry
-from mcu_cortex_m.kernels.strides import LoopAxis
 
 
 @dataclass(frozen=True)

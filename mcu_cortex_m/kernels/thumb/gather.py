@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
+from mcu_core.ir.analysis.geometry import Axis, Geometry, round_up
 from mcu_cortex_m.kernels.assembly import Assembly, Slot
-from mcu_cortex_m.kernels.geometry import Axis, Geometry, round_up
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Weighted
-from mcu_core.kernels import Kernel
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.bounds import Requantization, filters_of
+from mcu_core.ir.analysis.geometry import round_up
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly
-from mcu_cortex_m.kernels.geometry import round_up
-from mcu_cortex_m.kernels.requantization import Requantization, filters_of
 from mcu_cortex_m.kernels.thumb import packing
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from mcu_core import hookimpl
-from mcu_core.kernels import Kernel, KernelContext, KernelLibrary
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
+from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
 
 if TYPE_CHECKING:
     from mcu_core.ir import Op

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from mcu_core.ir import MaxPool, Pool, ReduceMax, ReduceSum
-from mcu_core.kernels import Kernel
+from mcu_core.ir.analysis.geometry import Axis, Geometry
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.geometry import Axis, Geometry
 from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, loop, per_image, temporaries, unrolled
 from mcu_cortex_m.kernels.thumb.requantize import for_one_channel, narrow
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Gru, Lstm, Projection
+from mcu_core.ir.analysis.geometry import round_up
 from mcu_core.ir.ops.recurrent import SIGMOID_TABLE, TANH_TABLE
-from mcu_core.kernels import Kernel
-from mcu_core.memory_format import Array
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly, Slot
-from mcu_cortex_m.kernels.geometry import round_up
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,

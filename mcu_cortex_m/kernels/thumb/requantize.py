@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Rescale, Rescaling, Weighted
-from mcu_core.memory_format import Array
+from mcu_core.ir.analysis.bounds import Requantization, folded_bias
+from mcu_core.ir.analysis.line_fit import MAX_SHIFT, Lines, fit_lines
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.line_fit import MAX_SHIFT, Lines, fit_lines
-from mcu_cortex_m.kernels.requantization import Requantization, folded_bias
 
 _PACKED_LIMIT = 1 << 23
 # Leaves room to scale a line by 256.

@@ -1,8 +1,8 @@
 """Which generator an operator's shape goes to."""
 
 from mcu_core import ir
-from mcu_core.kernels import Kernel
-from mcu_cortex_m.kernels.geometry import Geometry
+from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.thumb.convolution import convolution, transposed_convolution
 from mcu_cortex_m.kernels.thumb.depthwise import depthwise
 from mcu_cortex_m.kernels.thumb.elementwise import combiner_for, elementwise

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb import packing
 from mcu_cortex_m.kernels.thumb.emit import (

@@ -1,9 +1,9 @@
 """Transposes of bytes, such as between NCHW and NHWC."""
 
 from mcu_core.ir import Transpose
-from mcu_core.kernels import Kernel
+from mcu_core.ir.analysis.strides import merged_axes, strides_of
+from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.strides import merged_axes, strides_of
 from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, nested_loops, temporaries, unrolled
 
 _AT_ONCE = 4

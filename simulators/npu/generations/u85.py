@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from mcu_core.memory_format import Array
+from mcu_core.base.arrays import Array
 from mcu_simulators.npu import isa
 from mcu_simulators.npu.arithmetic import UNARY, Scale
 from mcu_simulators.npu.errors import StreamError

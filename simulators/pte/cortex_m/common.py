@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.ir import Rescale
-from mcu_core.memory_format import Array
 from mcu_simulators.pte import upstream
 from mcu_simulators.pte.program import Slot, require
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.memory_format import Array, dequantize
+from mcu_core.base.arrays import Array
+from mcu_core.model.memory_format import dequantize
 from mcu_simulators.pte.arguments import BoundCall
 from mcu_simulators.pte.cortex_m import windows
 from mcu_simulators.pte.cortex_m.common import (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.memory_format import Array, Shape
+from mcu_core.base.arrays import Array, Shape
 from mcu_simulators.pte.cortex_m.common import (
     Arguments,
     Compute,

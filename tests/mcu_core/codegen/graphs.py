@@ -8,13 +8,13 @@ import re
 import numpy as np
 
 from mcu_core import ir
+from mcu_core.base.origin import Origin
 from mcu_core.codegen.options import CodegenOptions
 from mcu_core.codegen.selection import Selector
 from mcu_core.codegen.serialize import serialize_c
-from mcu_core.kernels import KernelContext
-from mcu_core.origin import Origin
-from mcu_core.stages import Context
-from mcu_core.targets import Target
+from mcu_core.model.targets import Target
+from mcu_core.stages.context import Context
+from mcu_core.stages.kernels import KernelContext
 
 PLAIN = Target("plain", "A core without tuned kernels", "plain", "none")
 SAME = (1, 1, 1, 1)

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
+from mcu_core.base.errors import McuError, ModelError
 from mcu_core.codegen.flash import flash_of
 from mcu_core.codegen.layout import BundleLayout
-from mcu_core.errors import McuError, ModelError
-from mcu_core.kernels import Kernel, KernelLibrary
-from mcu_core.pipeline import build_graph
+from mcu_core.compiler.pipeline import build_graph
+from mcu_core.stages.kernels import Kernel, KernelLibrary
 from mcu_core.testing.kernels import check_graph
 from tests.mcu_core.codegen.graphs import Net, bottlenecks, bundle, chain, least_in, small_cnn
 

@@ -11,12 +11,12 @@ import pytest
 import yaml
 
 from mcu_core import ir
+from mcu_core.base.errors import McuError
+from mcu_core.base.origin import Origin
 from mcu_core.codegen.layout import BundleLayout
-from mcu_core.errors import McuError
-from mcu_core.kernels import Kernel, KernelLibrary
-from mcu_core.memory_format import TensorSpec
-from mcu_core.origin import Origin
-from mcu_core.registry import registry
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.stages.kernels import Kernel, KernelLibrary
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import KINDS, sample_operators
 from tests.mcu_core.codegen.graphs import Net, bottlenecks, bundle, chain, random_graph, small_cnn
 

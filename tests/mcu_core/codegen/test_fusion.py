@@ -3,7 +3,7 @@ import pytest
 
 from mcu_core import ir
 from mcu_core.codegen.fusion import fuse
-from mcu_core.kernels import Kernel, KernelLibrary
+from mcu_core.stages.kernels import Kernel, KernelLibrary
 from tests.mcu_core.codegen.graphs import Net, selector
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from mcu_core.codegen.overlap import elementwise_lead, lead, row_lead, window_lead
 from mcu_core.ir import Tensor, Window
+from mcu_core.ir.analysis.overlap import elementwise_lead, lead, row_lead, window_lead
 
 
 def test_a_step_must_spare_what_any_later_step_reads():

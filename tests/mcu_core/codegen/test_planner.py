@@ -9,7 +9,7 @@ from mcu_core.codegen.plan import placement
 from mcu_core.codegen.plan.moves import with_moves
 from mcu_core.codegen.plan.placement import place_intervals
 from mcu_core.codegen.plan.planner import Plan, Planner
-from mcu_core.kernels import Kernel, KernelLibrary
+from mcu_core.stages.kernels import Kernel, KernelLibrary
 from tests.mcu_core.codegen.graphs import Net, bottlenecks, chain, random_graph, selector
 from tests.mcu_core.codegen.liveness import check_plan
 

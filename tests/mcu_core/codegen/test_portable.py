@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
+from mcu_core.base.errors import DataError, ModelError
 from mcu_core.codegen.fusion import fuse
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.codegen.portable import portable_kernel
-from mcu_core.errors import DataError, ModelError
-from mcu_core.kernels import KernelContext
-from mcu_core.pipeline import build_graph
+from mcu_core.compiler.pipeline import build_graph
+from mcu_core.stages.kernels import KernelContext
 from mcu_core.testing.kernels import KINDS, PortableKernels, check_kernels, sample_operators
 from tests.mcu_core.codegen.graphs import PLAIN, Net, bundle, least_in, random_graph, selector
 

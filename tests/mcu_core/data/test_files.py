@@ -9,7 +9,7 @@ from PIL import Image
 import mcu_core as mcu
 from tests.support.fuzzing import damaged
 
-pytestmark = pytest.mark.filterwarnings("ignore::mcu_core.errors.McuWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::mcu_core.base.errors.McuWarning")
 
 
 def spec(*shape, name="x", dtype="float32", **more):

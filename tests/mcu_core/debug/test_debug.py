@@ -11,9 +11,9 @@ import torch
 
 import mcu_core as mcu
 from mcu_core import ir
-from mcu_core.origin import read_origin
+from mcu_core.base.origin import read_origin
 from mcu_core.quantizer import stage as quantize_stage
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import PortableKernels
 from mcu_cortex_m.backend import CortexMBackend
 from tests.support import small

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mcu_core.base.origin import read_origin
 from mcu_core.frontend import check_prepared, prepare
-from mcu_core.origin import read_origin
 from tests.support.stages import Model, draw, results
 
 IMAGE = (1, 3, 6, 5)

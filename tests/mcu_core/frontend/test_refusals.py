@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mcu_core import limits
-from mcu_core.errors import McuError, ModelError
+from mcu_core.base import limits
+from mcu_core.base.errors import McuError, ModelError
 from mcu_core.frontend import check_prepared, prepare
 from tests.support.stages import Model, draw
 

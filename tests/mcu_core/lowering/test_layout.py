@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mcu_core import ir
+from mcu_core.ir.grids import Grid
 from mcu_core.lowering.emitter import Emitter
 from mcu_core.lowering.views import View
-from mcu_core.quantizer.grids import Grid
 from mcu_core.testing.models import Input
 from tests.support.stages import Model, trial
 

@@ -12,7 +12,7 @@ from mcu_core.testing.models import CASES, STATEFUL, samples
 from tests.support import mlperf
 from tests.support.stages import Model, Trial, draw
 
-pytestmark = pytest.mark.filterwarnings("error::mcu_core.errors.McuWarning")
+pytestmark = pytest.mark.filterwarnings("error::mcu_core.base.errors.McuWarning")
 
 
 def compiled(name, target):

@@ -7,10 +7,10 @@ from torch.fx import Interpreter
 
 import mcu_core as mcu
 from mcu_core import ir
-from mcu_core.frontend.builder import name_of
-from mcu_core.origin import read_origin
+from mcu_core.base.origin import read_origin
+from mcu_core.fx.builder import name_of
+from mcu_core.fx.structure import DEQUANTIZE
 from mcu_core.quantizer.finishing import grid_of
-from mcu_core.quantizer.structure import DEQUANTIZE
 from mcu_core.testing.models import random_network
 from tests.support.spellings import SPELLINGS
 from tests.support.stages import Trial, trial

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import mcu_core as mcu
-from mcu_core.errors import DataError, ModelError
+from mcu_core.base.errors import DataError, ModelError
 from mcu_core.quantizer.qat import prepare_qat
 from mcu_core.testing.models import CASES, samples
 from tests.support.stages import distance

@@ -10,12 +10,12 @@ from torch import nn
 
 import mcu_core as mcu
 from mcu_core import ir
-from mcu_core.errors import DataError, McuWarning, ModelError
+from mcu_core.base.errors import DataError, McuWarning, ModelError
 from mcu_core.testing.models import Input
 from tests.support.spellings import integers, wave
 from tests.support.stages import Model, Trial, draw, trial
 
-pytestmark = pytest.mark.filterwarnings("error::mcu_core.errors.McuWarning")
+pytestmark = pytest.mark.filterwarnings("error::mcu_core.base.errors.McuWarning")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mcu_core as mcu
-from mcu_core import limits
+from mcu_core.base import limits
 from mcu_core.ir.storage import KIND, load_graph
 from mcu_core.storage import atomic
 from tests.support import small

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from mcu_core.errors import McuError
-from mcu_core.registry import registry
+from mcu_core.base.errors import McuError
+from mcu_core.stages.registry import registry
 from mcu_core.testing import models
 from mcu_core.testing.cases import CASES, faults, formats, networks, operators
 from mcu_core.testing.matrix import Check, Selection

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mcu_core import Fallback, IntegerBackend, hookimpl, ir
-from mcu_core.errors import ModelError
-from mcu_core.registry import registry
+from mcu_core.base.errors import ModelError
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import PortableKernels
 from mcu_core.testing.matrix import Check
 from mcu_core.testing.running import run_check

@@ -4,8 +4,8 @@ import pytest
 
 from mcu_core import ir
 from mcu_core.codegen.layout import BundleLayout
-from mcu_core.pipeline import build_graph
-from mcu_core.registry import registry
+from mcu_core.compiler.pipeline import build_graph
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw, check_graph, check_kernels
 from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet

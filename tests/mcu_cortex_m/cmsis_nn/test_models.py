@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mcu_core as mcu
-from mcu_core.pipeline import build_graph
+from mcu_core.compiler.pipeline import build_graph
 from mcu_core.testing.models import CASES, samples
 from tests.support import mlperf
 from tests.support.cmsis_nn import CORES, require_library

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_core.errors import SimulationError
-from mcu_core.pipeline import build_graph
+from mcu_core.base.errors import SimulationError
+from mcu_core.compiler.pipeline import build_graph
 from mcu_core.testing.kernels import Draw
 from mcu_core.testing.kernels.weighted import linear_of
 from mcu_simulators.pte.program import CallKernel, slots_in

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_core.errors import ModelError
+from mcu_core.base.errors import ModelError
 from mcu_core.ir.ops import recurrent
 from mcu_core.testing.kernels import KINDS, Draw
 from mcu_core.testing.kernels.weighted import conv2d_of

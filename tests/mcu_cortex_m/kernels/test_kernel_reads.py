@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from mcu_core.errors import SimulationError
-from mcu_core.kernels import KernelContext
-from mcu_core.registry import registry
+from mcu_core.base.errors import SimulationError
+from mcu_core.ir.analysis.geometry import round_up
+from mcu_core.stages.kernels import KernelContext
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import KINDS, sample_operators
-from mcu_cortex_m.kernels.geometry import round_up
 from tests.support.firmware import build_of
 
 GRANULE, REGIONS = 32, 8

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_cortex_m.kernels.line_fit import _first_multiple, fit_lines
-from mcu_cortex_m.kernels.requantization import Requantization
+from mcu_core.ir.analysis.bounds import Requantization
+from mcu_core.ir.analysis.line_fit import _first_multiple, fit_lines
 
 REACH = 150_000
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 from mcu_simulators.firmware.cache import cache_folder, cached, digest, prune
 from mcu_simulators.firmware.compiler import Compiler
 

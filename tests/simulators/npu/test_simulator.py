@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mcu_core as mcu
-from mcu_core.registry import registry
+from mcu_core.stages.registry import registry
 from mcu_core.testing.cases import CASES
 from mcu_ethos_u.targets import TARGETS
 from mcu_simulators.npu.blob import parse_blob

@@ -8,7 +8,7 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
 from mcu_core import ir
-from mcu_core.errors import SimulationError
+from mcu_core.base.errors import SimulationError
 from mcu_core.testing.kernels import Draw
 from mcu_core.testing.kernels.weighted import conv2d_of, linear_of
 from mcu_simulators.pte.runner import PteRunner

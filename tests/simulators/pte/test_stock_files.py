@@ -10,8 +10,8 @@ from torch import nn
 from torch.ao.quantization.fx import _decomposed  # noqa: F401
 
 from mcu_core import Artifact
-from mcu_core.errors import SimulationError
-from mcu_core.memory_format import TensorSpec
+from mcu_core.base.errors import SimulationError
+from mcu_core.model.memory_format import TensorSpec
 from mcu_simulators.pte.program import load_program
 from mcu_simulators.pte.runner import PteRunner
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_core.pipeline import build_graph
+from mcu_core.compiler.pipeline import build_graph
 from tests.support.firmware import build_of
 
 # The C around a call differs a little between compilers.

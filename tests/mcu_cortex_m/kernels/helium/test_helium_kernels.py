@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_core.errors import SimulationError
-from mcu_core.kernels import KernelContext
-from mcu_core.registry import registry
+from mcu_core.base.errors import SimulationError
+from mcu_core.stages.kernels import KernelContext
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw, check_kernels, sample_operators
 from mcu_core.testing.kernels.elementwise import add_of
 from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of, linear_of

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
-from mcu_core.kernels import KernelContext
-from mcu_core.registry import registry
+from mcu_core.stages.kernels import KernelContext
+from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw
 from mcu_core.testing.kernels.weighted import depthwise_conv2d_of, linear_of
 from mcu_cortex_m.kernels.thumb import selection

@@ -1,0 +1,1 @@
+"""What every other layer needs: errors, limits, options, arrays and origins."""

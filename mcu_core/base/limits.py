@@ -1,0 +1,18 @@
+"""Sizes past which input is refused before it is read. All are far above a microcontroller's."""
+
+from pathlib import Path
+
+from mcu_core.base.errors import McuError
+
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_BUILD_BYTES = 2 << 30
+MAX_MODEL_FILE_BYTES = 1 << 30
+MAX_WEIGHT_BYTES = 512 << 20
+MAX_GRAPH_NODES = 20_000
+# Files that are parsed whole: CSV tables, .npz members, and results in one JSON file.
+MAX_DATA_BYTES = 4 << 30
+
+
+def check_size(what: str | Path, size: int, limit: int, error: type[McuError], fix: str) -> None:
+    if size > limit:
+        raise error(f"{what} is {size >> 20:,} MiB, and the limit is {limit >> 20:,} MiB. {fix}")

@@ -1,0 +1,66 @@
+"""Rewrites a float graph in the few operators that the integer graph has."""
+
+from torch.fx import Node
+
+from mcu_core.base.errors import ModelError
+from mcu_core.base.origin import Origin, read_origin
+from mcu_core.frontend.decompose import (
+    elementwise,
+    layers,
+    movement,
+    reductions,
+    sequences,
+)
+from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError
+from mcu_core.frontend.decompose.hoisting import hoist_clamps
+from mcu_core.frontend.decompose.indices import index_bounds
+from mcu_core.frontend.exporting import describe
+from mcu_core.fx.builder import example_of, name_of, set_source
+from mcu_core.fx.structure import INDEX_BOUND
+from mcu_core.stages.programs import FloatProgram
+
+_RULES = layers.rules | movement.rules | reductions.rules | sequences.rules | elementwise.rules
+
+
+def decompose(program: FloatProgram) -> FloatProgram:
+    """Raises one ModelError that lists every operator without an integer form."""
+    b = Decomposer(_RULES, elementwise.emit_elementwise)
+    graph = program.module.graph
+    bounds = index_bounds(graph)
+    inputs = []
+    for placeholder in graph.find_nodes(op="placeholder"):
+        inputs.append(b.input(placeholder.name, example_of(placeholder)))
+        set_source(inputs[-1], read_origin(placeholder.meta).node)
+        if placeholder in bounds:
+            inputs[-1].meta[INDEX_BOUND] = bounds[placeholder]
+    problems = [
+        f"the update of the integer buffer '{state.name}'"
+        for state in program.states
+        if state.initial.dtype.kind == "i" and state.initial.dtype.itemsize > 1
+    ]
+
+    def emit(node: Node, args: object, kwargs: object) -> object:
+        origin = read_origin(node.meta)
+        b.origin = Origin("", origin.modules, origin.line)
+        try:
+            result = b.emit(node, args, kwargs)
+        except UnsupportedError as error:
+            named = node.all_input_nodes[0] if name_of(node) == "getitem" else node
+            reason = f" ({error})" if str(error) else ""
+            where = describe(origin)
+            problems.append(f"{name_of(named)}{reason}" + (f" at {where}" if where else ""))
+            return b.stand_in(node)
+        if isinstance(result, Node) and not read_origin(result.meta).node:
+            set_source(result, origin.node)
+        return result
+
+    outputs = b.replay(graph, inputs, emit)
+    if problems:
+        listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
+        raise ModelError(
+            f"The model has unsupported operators, with no integer form:{listed}\n"
+            "Replace them, or move them out of the model."
+        )
+    b.set_outputs(outputs)
+    hoist_clamps(b.graph)
+    return FloatProgram(b.finish(), program.signature, program.states, program.learned_ranges)

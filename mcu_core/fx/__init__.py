@@ -1,0 +1,1 @@
+"""Building and reading torch graphs."""

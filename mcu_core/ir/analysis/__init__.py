@@ -1,0 +1,1 @@
+"""Facts about operators that kernel generators of any instruction set need."""

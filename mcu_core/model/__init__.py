@@ -1,0 +1,1 @@
+"""What a compiled model is, as plain data: its tensors, target and artifacts."""

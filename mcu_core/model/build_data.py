@@ -1,0 +1,45 @@
+"""A compiled model as plain data: what is saved, and all that a simulator needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcu_core.model.artifacts import Artifact, Fallback
+from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.signature import Signature
+from mcu_core.model.targets import Target
+
+
+@dataclass(frozen=True)
+class BuildData:
+    """`simulators` are those to try, in order, when none is named."""
+
+    name: str
+    backend: str
+    target: Target = field(repr=False)
+    options: Mapping[str, Any]
+    signature: Signature = field(repr=False)
+    artifacts: tuple[Artifact, ...] = field(repr=False)
+    simulators: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.signature.outputs
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """What runs in float or off the NPU."""
+        return [fallback for artifact in self.artifacts for fallback in artifact.fallbacks]
+
+    @property
+    def stateful(self) -> bool:
+        """Whether one inference leaves state for the next."""
+        return any(a.details.get("states") for a in self.artifacts if a.kind.endswith("-graph"))
+
+    def artifact(self, kind: str) -> Artifact | None:
+        return next((artifact for artifact in self.artifacts if artifact.kind == kind), None)

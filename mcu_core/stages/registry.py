@@ -1,0 +1,135 @@
+"""Everything that plugins contribute, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib import metadata
+from typing import Any, Generic, TypeVar
+
+import pluggy
+
+from mcu_core.base.errors import McuError, unknown_name, warn
+from mcu_core.model.targets import Target
+from mcu_core.stages import hooks
+from mcu_core.stages.backend import Backend
+from mcu_core.stages.evaluator import Evaluator
+from mcu_core.stages.kernels import KernelLibrary
+from mcu_core.stages.simulation import Simulator
+
+T = TypeVar("T")
+
+
+class Catalogue(Mapping[str, T], Generic[T]):
+    """Plugin objects of one kind. Looking up an unknown name raises an McuError."""
+
+    def __init__(self, kind: str, base: type[Any], failures: Mapping[str, str]) -> None:
+        self.kind = kind
+        self.base = base
+        self._failures = failures
+        self._items: dict[str, T] = {}
+        self._owners: dict[str, str] = {}
+
+    def add(self, item: Any, plugin: str) -> None:
+        if item.name in self._items:
+            raise McuError(
+                f"The plugins '{self._owners[item.name]}' and '{plugin}' both provide the "
+                f"{self.kind} '{item.name}'. Uninstall or rename one of them."
+            )
+        self._items[item.name], self._owners[item.name] = item, plugin
+
+    def __getitem__(self, name: str) -> T:
+        if name in self._items:
+            return self._items[name]
+        failed = [
+            f" The plugin '{key}' failed to load: {why}" for key, why in self._failures.items()
+        ]
+        raise McuError(unknown_name(self.kind, name, self._items) + "".join(failed))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._items
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._items.get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+class Registry:
+    """`failures` says, by plugin name, why a plugin could not be loaded."""
+
+    def __init__(self) -> None:
+        self.failures: dict[str, str] = {}
+        self.backends = Catalogue[Backend[Any]]("backend", Backend, self.failures)
+        self.targets = Catalogue[Target]("target", Target, self.failures)
+        self.kernel_libraries = Catalogue[KernelLibrary](
+            "kernel library", KernelLibrary, self.failures
+        )
+        self.simulators = Catalogue[Simulator]("simulator", Simulator, self.failures)
+        self.evaluators = Catalogue[Evaluator]("evaluator", Evaluator, self.failures)
+        self._plugins: set[str] = set()
+
+    def register(self, plugin: object, name: str) -> None:
+        """Adds a module or object with hooks."""
+        self.load(lambda: plugin, name)
+
+    def load(self, loader: Callable[[], object], name: str) -> None:
+        """Adds the plugin that `loader` returns, or records why that failed."""
+        if name in self._plugins:
+            raise McuError(f"Two plugins are named '{name}'. Uninstall or rename one of them.")
+        self._plugins.add(name)
+        try:
+            contributions = self._contributions(loader())
+        except (Exception, SystemExit) as error:  # A plugin may raise anything.
+            self.failures[name] = f"{type(error).__name__}: {error}"
+            message = f"The plugin '{name}' failed to load: {self.failures[name]}"
+            warn(message)
+            return
+        for catalogue, item in contributions:
+            catalogue.add(item, name)
+
+    def _contributions(self, plugin: object) -> list[tuple[Catalogue[Any], Any]]:
+        # A manager for each plugin, so that one that fails halfway leaves nothing behind.
+        manager = pluggy.PluginManager(hooks.GROUP)
+        manager.add_hookspecs(hooks)
+        manager.register(plugin)
+        manager.check_pending()
+        found = []
+        for kind in ("backends", "targets", "kernel_libraries", "simulators", "evaluators"):
+            catalogue = getattr(self, kind)
+            for items in getattr(manager.hook, f"mcu_{kind}")():
+                for item in items:
+                    if not isinstance(item, catalogue.base) or not getattr(item, "name", None):
+                        expected = catalogue.base.__name__
+                        raise TypeError(f"mcu_{kind} gave {item!r}, not a named {expected} object")
+                    found.append((catalogue, item))
+        return found
+
+    def backend_for(self, target: Target, name: str | None = None) -> Backend[Any]:
+        backend = self.backends[name or target.default_backend]
+        if not backend.supports(target):
+            fitting = [other.name for other in self.backends.values() if other.supports(target)]
+            raise McuError(
+                f"The backend '{backend.name}' does not support {target.name}. "
+                f"Use one of: {', '.join(fitting)}."
+            )
+        return backend
+
+    def kernel_libraries_for(self, target: Target) -> tuple[KernelLibrary, ...]:
+        fitting = [
+            library for library in self.kernel_libraries.values() if library.supports(target)
+        ]
+        return tuple(sorted(fitting, key=lambda library: (-library.priority, library.name)))
+
+
+@cache
+def registry() -> Registry:
+    """The registry of every installed plugin."""
+    result = Registry()
+    for entry_point in sorted(metadata.entry_points(group=hooks.GROUP), key=lambda e: e.name):
+        result.load(entry_point.load, entry_point.name)
+    return result

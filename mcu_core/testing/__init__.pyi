@@ -1,0 +1,4 @@
+from .comparison import Tolerance
+from .tester import Tester
+
+__all__ = ["Tester", "Tolerance"]
