@@ -18,7 +18,7 @@ def is_verbose() -> bool:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def upstream_logs_hidden() -> Iterator[None]:
     """Lets only McuWarning through, once the block ends.
 
     One thread at a time: warning filters belong to the process, as do torch.export's patches.

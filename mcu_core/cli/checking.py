@@ -30,7 +30,7 @@ def evaluate(
 ) -> None:
     """Say whether a build is right and fits, with evaluators chosen by name."""
     import mcu_core as mcu
-    from mcu_core.base.strict_json import plain
+    from mcu_core.base.strict_json import json_ready
 
     build = mcu.load(folder)
     dataset = args.open_data(data, build, preprocess, subset, seed) if data else None
@@ -40,7 +40,9 @@ def evaluate(
         evaluations = mcu.evaluate(build, dataset, names, simulator, options, jobs, None, advance)
     passed = all(evaluations)
     if as_json:
-        results = {each.evaluator: plain(each) | {"passed": each.passed} for each in evaluations}
+        results = {
+            each.evaluator: json_ready(each) | {"passed": each.passed} for each in evaluations
+        }
         output.print_json({"passed": passed, "evaluations": results})
     else:
         for each in evaluations:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.cli import output
 from mcu_core.cli.arguments import DATA, Json, Options, Preprocess, Verbose, key_values
 
@@ -51,7 +51,7 @@ def compile_model(
         for sample in Dataset.open(source, pipeline.signature.inputs, preprocess):
             yield sample.inputs
 
-    with output.progress("Loading the model", None), quiet():
+    with output.progress("Loading the model", None), upstream_logs_hidden():
         module, example = load_model(model)
         if example is None:
             if source is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.cli import arguments as args
 from mcu_core.cli import output
 from mcu_core.cli.compiling import build_with_progress
@@ -33,7 +33,7 @@ def demo(
     from mcu_core.compiler.pipeline import configure
 
     configure(target, None, "model", None)
-    with quiet():
+    with upstream_logs_hidden():
         images, labels = _digits()
         split = _TRAINING_SAMPLES
         model = _train(images[:split], labels[:split])

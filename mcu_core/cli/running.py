@@ -113,13 +113,13 @@ def profile(
 ) -> None:
     """Measure instructions, RAM and flash, in total and for each layer."""
     from mcu_core import load
-    from mcu_core.base.strict_json import plain
+    from mcu_core.base.strict_json import json_ready
 
     build = load(folder)
     with output.progress("Profiling", None):
         measured = build.profile(simulator, args.key_values(option))
     if as_json:
-        output.print_json(plain(measured) | {"ram_bytes": measured.ram_bytes})
+        output.print_json(json_ready(measured) | {"ram_bytes": measured.ram_bytes})
         return
     output.table(
         ("layer", "operator", "kernel", "MACs", "instructions", "est. cycles", "RAM", "flash"),

@@ -59,8 +59,8 @@ def _attempts(graph: Graph, context: Context) -> Iterator[tuple[KernelContext, P
         kernels = KernelContext(context.target, prefix, optimize)
         planner = Planner(graph, Selector(libraries, kernels))
         yield kernels, (plan := planner.plan(options.ram))
-        if plan is not planner.plain:
-            yield kernels, planner.plain
+        if plan is not planner.unbanded:
+            yield kernels, planner.unbanded
 
 
 def _ram_error(plan: Plan, options: CodegenOptions) -> ModelError:

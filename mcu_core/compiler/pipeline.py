@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import McuError
 from mcu_core.base.options import parse_options
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.data.calibration import read_calibration
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.signature import Signature, Structure, is_tensor
@@ -90,7 +90,7 @@ class Pipeline:
 
     @cached_property
     def _exported(self) -> FloatProgram:
-        with quiet():
+        with upstream_logs_hidden():
             from mcu_core.frontend import prepare
 
             return prepare(self.model, self.example_inputs)
@@ -110,7 +110,7 @@ class Pipeline:
         samples = list(self.calibration[:_CHECKED_SAMPLES])
         if not samples:
             samples = [signature.physical_inputs(signature.logical_inputs(self.example_inputs))]
-        with quiet():
+        with upstream_logs_hidden():
             from mcu_core.frontend import check_prepared
 
             check_prepared(self.model, program, samples)
@@ -129,7 +129,7 @@ class Pipeline:
         return tuple(self._run(self.backend.serialize, self.lowered))
 
     def _run(self, stage: Callable[..., T], *arguments: Any) -> T:
-        with quiet():
+        with upstream_logs_hidden():
             return stage(*arguments, self.context)
 
     @cached_property

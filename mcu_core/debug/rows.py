@@ -8,7 +8,7 @@ import numpy as np
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.model.memory_format import dequantize
 from mcu_core.results.metrics import ErrorSums
-from mcu_core.results.thresholds import PassMarks
+from mcu_core.results.thresholds import Thresholds
 
 _DISTANCE = "relative_euclidean_distance"
 
@@ -102,7 +102,7 @@ class Probe:
         self.row.kernel_mismatches = (self.row.kernel_mismatches or 0) + wrong
         return wrong
 
-    def finish(self, marks: PassMarks) -> LayerRow:
+    def finish(self, marks: Thresholds) -> LayerRow:
         row = self.row
         if self._saturated:
             row.overflow = float(np.mean(self._saturated))

@@ -10,7 +10,7 @@ import numpy as np
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import McuError
 from mcu_core.base.options import parse_options, share_options
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.data.dataset import Dataset
 from mcu_core.debug import diagnosis
 from mcu_core.debug.graph_layers import PartitionOutputs, QuantizedLayers
@@ -22,7 +22,7 @@ from mcu_core.debug.rows import LayerRow, Probe
 from mcu_core.evaluators.numerical import OutputError
 from mcu_core.evaluators.run import simulator_options_of
 from mcu_core.ir.storage import KIND, load_graph
-from mcu_core.results.thresholds import PassMarks
+from mcu_core.results.thresholds import Thresholds
 from mcu_core.runtime.build import Build
 from mcu_core.runtime.execution import promised_equal
 from mcu_core.runtime.session import Session
@@ -40,11 +40,11 @@ def debug_build(
     if samples < 1:
         raise McuError(f"Debugging needs at least one sample, not {samples}.")
     others = simulator_options_of(build, simulator)
-    shares, simulator_options = share_options({"marks": PassMarks}, options, others)
-    marks = parse_options(PassMarks, shares["marks"], "debug")
+    shares, simulator_options = share_options({"marks": Thresholds}, options, others)
+    marks = parse_options(Thresholds, shares["marks"], "debug")
     name = build.choose_simulator(simulator, simulator_options)
     inputs = [x.inputs for x in itertools.islice(Dataset.open(data, build.inputs), samples)]
-    with quiet():
+    with upstream_logs_hidden():
         comparison = _Comparison(build, name)
         with ExitStack() as stack:
             target = stack.enter_context(build.runner(name, simulator_options))
@@ -114,7 +114,10 @@ class _Comparison:
                 probe.add_lowering((oracle or outputs)[index], quantized, floating)
 
     def result(
-        self, marks: PassMarks, inputs: Sequence[Sequence[Array]], simulator_options: dict[str, Any]
+        self,
+        marks: Thresholds,
+        inputs: Sequence[Sequence[Array]],
+        simulator_options: dict[str, Any],
     ) -> DebugResult:
         build, integer = self._build, self._integer
         points = [probe.finish(marks) for probe in self._quantized.probes]

@@ -10,7 +10,7 @@ import numpy as np
 from mcu_core.base.arrays import Array
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.metrics import ErrorSums
-from mcu_core.results.thresholds import PassMarks
+from mcu_core.results.thresholds import Thresholds
 from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
@@ -56,9 +56,9 @@ def headline(figures: Mapping[str, Any]) -> str:
 class Numerical(Evaluator):
     name = "numerical"
     description = "Error of each output against the float model"
-    Options = PassMarks
+    Options = Thresholds
 
-    def evaluate(self, build: Build, data: Trial, options: PassMarks) -> Evaluation:
+    def evaluate(self, build: Build, data: Trial, options: Thresholds) -> Evaluation:
         errors = {spec.name: OutputError(spec) for spec in build.outputs}
         for seen in data:
             for name, error in errors.items():

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from mcu_core.base import limits
 from mcu_core.base.errors import DataError, ModelError
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.fx import upstream
 from mcu_core.model.signature import Structure
 
@@ -22,7 +22,7 @@ from mcu_core.model.signature import Structure
 def isolated() -> Iterator[None]:
     """No gradients, no upstream warnings, and the caller's random state restored."""
     with (
-        quiet(),
+        upstream_logs_hidden(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.no_grad(),

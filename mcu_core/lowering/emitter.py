@@ -39,7 +39,7 @@ def safe_rescale(factor: ArrayLike, bound: ArrayLike) -> ir.Rescale:
 
 
 @dataclass(frozen=True)
-class Rows:
+class AxisRows:
     """A tensor whose last axis is one axis of a view. Element `i` there is `places[i]` here."""
 
     tensor: ir.Tensor
@@ -150,7 +150,7 @@ class Emitter:
         orders = list(dict.fromkeys(view.order() for view in ranked))
         return min(orders, key=lambda o: (sum(self.cost(v, o) for v in views), o[-1:] != (1,)))
 
-    def rows(self, view: View, axis: int) -> Rows:
+    def rows(self, view: View, axis: int) -> AxisRows:
         """Brings an axis innermost, and leaves the order within it and of the others as it is."""
         if view.axis_runs() is None:
             view = View.of(self._in_order(view, view.shape), view.shape)
@@ -178,7 +178,7 @@ class Emitter:
             return View.of(result, parts, (*moved, first)).reshaped(new_shape)
 
         tensor = self.arrange(exploded, order, shape)
-        return Rows(
+        return AxisRows(
             tensor, places.transpose([i - first for i in inner]).ravel(), same_layout, new_axis
         )
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from mcu_core.base.errors import DataError, ModelError
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.frontend import check_prepared, prepare
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
@@ -22,7 +22,7 @@ from mcu_core.model.memory_format import TensorSpec, inverse
 from mcu_core.model.signature import is_tensor
 from mcu_core.stages.programs import FloatProgram, ProgramModule
 
-with quiet():  # These import torchao, which prints as it loads.
+with upstream_logs_hidden():  # These import torchao, which prints as it loads.
     from mcu_core.quantizer.observers import Statistics, row_maxima
     from mcu_core.quantizer.ranges import needed_ranges, softmax_axes
 

@@ -10,7 +10,7 @@ from mcu_core.results.comparisons import Metric
 
 
 @dataclass(frozen=True)
-class PassMarks:
+class Thresholds:
     """Any mark can be switched off with `none`. Integer outputs answer only to `agreement`."""
 
     cosine_similarity: float | None = option(0.99, "lowest cosine similarity")

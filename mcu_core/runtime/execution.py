@@ -11,7 +11,7 @@ from typing import Any
 
 from mcu_core.base.arrays import Array, Step
 from mcu_core.base.errors import McuError, warn
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.data.dataset import Dataset
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.iteration import IterationResult
@@ -103,7 +103,7 @@ def _started(
         with build.runner(name, options) as session:
             yield session.run_arrays
         return
-    with quiet():
+    with upstream_logs_hidden():
         from mcu_core.storage.torch_graphs import load_program
 
         step: Step = load_program(build, name).start()

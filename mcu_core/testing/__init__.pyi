@@ -1,4 +1,4 @@
-from .comparison import Tolerance
+from .comparison import StageTolerance, Tolerance
 from .tester import Tester
 
-__all__ = ["Tester", "Tolerance"]
+__all__ = ["StageTolerance", "Tester", "Tolerance"]

@@ -15,7 +15,7 @@ _SATURATED = 0.9
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class StageTolerance:
     """A step is 1/255 of the output's range, or the quantized model's step if that is coarser.
 
     `float_steps` and `distance` (relative, Euclidean) hold against the user's model.
@@ -25,6 +25,10 @@ class Tolerance:
     float_steps: float = 4
     stage_steps: float = 2
     distance: float = 0.15
+
+
+# The name under which it was released. `mcu.Tolerance` is another class, for `mcu.compare`.
+Tolerance = StageTolerance
 
 
 def step_of(expected: Array, quantized: Array) -> float:
@@ -68,7 +72,7 @@ def exact_difference(found: Array, expected: Array, step: float) -> str | None:
 
 
 def float_difference(
-    found: Array, expected: Array, step: float, tolerance: Tolerance
+    found: Array, expected: Array, step: float, tolerance: StageTolerance
 ) -> str | None:
     if problem := _step_difference(found, expected, step, tolerance.float_steps):
         return problem
@@ -81,7 +85,7 @@ def float_difference(
 
 
 def stage_difference(
-    found: Array, expected: Array, step: float, tolerance: Tolerance
+    found: Array, expected: Array, step: float, tolerance: StageTolerance
 ) -> str | None:
     if problem := _step_difference(found, expected, step, tolerance.stage_steps):
         return problem

@@ -22,7 +22,7 @@ from mcu_core.runtime.build import Build, load
 from mcu_core.stages.backend import Backend, Program
 from mcu_core.stages.registry import registry
 from mcu_core.testing import comparison
-from mcu_core.testing.comparison import Tolerance
+from mcu_core.testing.comparison import StageTolerance
 from mcu_core.testing.placement import undeclared_float, unused_kernels
 
 Sample = tuple[Any, ...]
@@ -63,7 +63,7 @@ class Tester:
         *,
         inputs: Iterable[Any] | None = None,
         stress: Iterable[Any] = (),
-        tolerance: Tolerance = Tolerance(),  # noqa: B008
+        tolerance: StageTolerance = StageTolerance(),  # noqa: B008
     ) -> None:
         samples = list(calibration)
         self.pipeline = Pipeline(model, example_inputs, target, samples, backend, options=options)

@@ -206,7 +206,7 @@ def _pool(op: ir.Pool, isa: InstructionSet) -> calls.Pool | None:
     return calls.Pool("average", geometry, op.clamp, scratch)
 
 
-def _rows(op: ir.Op) -> calls.Rows | None:
+def _rows(op: ir.Op) -> calls.BroadcastRows | None:
     first, second = op.inputs
     small, large = sorted(op.inputs, key=lambda tensor: tensor.size)
     if small.size != op.output.size:
@@ -214,7 +214,7 @@ def _rows(op: ir.Op) -> calls.Rows | None:
         trailing = small.shape[start:] == op.output.shape[start:]
         if large.size != op.output.size or not trailing or small.size < _SHORTEST_ROW:
             return None
-    return calls.Rows((first.size // small.size, second.size // small.size), small.size)
+    return calls.BroadcastRows((first.size // small.size, second.size // small.size), small.size)
 
 
 def _elementwise(op: ir.Add | ir.Mul | ir.Minimum | ir.Maximum) -> Call | None:

@@ -107,7 +107,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Rows:
+class BroadcastRows:
     """Two inputs as rows of one length. An input with a single row meets every row of the other."""
 
     counts: tuple[int, int]
@@ -116,7 +116,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Add:
-    rows: Rows
+    rows: BroadcastRows
     input_offsets: tuple[int, int]
     input_rescales: tuple[Rescale, Rescale]
     left_shift: int
@@ -125,7 +125,7 @@ class Add:
 
 @dataclass(frozen=True)
 class Mul:
-    rows: Rows
+    rows: BroadcastRows
     input_offsets: tuple[int, int]
     result: Requantization
 
@@ -133,7 +133,7 @@ class Mul:
 @dataclass(frozen=True)
 class Extreme:
     kind: Literal["minimum", "maximum"]
-    rows: Rows
+    rows: BroadcastRows
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 
 
@@ -18,7 +18,7 @@ def buffer_bytes(function: str, instruction_set: InstructionSet, **sizes: Any) -
 
 def file_schema() -> Any:
     """The module with a dataclass for each table of the .pte format."""
-    with quiet():
+    with upstream_logs_hidden():
         from executorch.exir import schema
 
     return schema
@@ -41,5 +41,5 @@ def program_bytes(
         constant_segment=schema.SubsegmentOffsets(0, []),
     )
     mutable = [schema.Buffer(data) for data in (b"", *state)] if state else None
-    with quiet():
+    with upstream_logs_hidden():
         return bytes(serialize_pte_binary(PTEFile(program, mutable), segment_alignment=16))

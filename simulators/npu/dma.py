@@ -4,7 +4,7 @@ import numpy as np
 
 from mcu_simulators.npu.errors import StreamError
 from mcu_simulators.npu.memory import Memory, Span
-from mcu_simulators.npu.operations import Rows, Transfer
+from mcu_simulators.npu.operations import Transfer, TransferEnd
 
 
 def run_transfer(memory: Memory, transfer: Transfer) -> None:
@@ -30,5 +30,5 @@ def run_transfer(memory: Memory, transfer: Transfer) -> None:
             destination.copy_from(source)
 
 
-def _row(end: Rows, plane: int, row: int, length: int) -> Span:
+def _row(end: TransferEnd, plane: int, row: int, length: int) -> Span:
     return Span(end.region, end.address + plane * end.strides[0] + row * end.strides[1], length)

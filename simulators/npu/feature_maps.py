@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_simulators.npu.memory import Memory, View
+from mcu_simulators.npu.memory import Memory, StridedRegion
 
 Shape = tuple[int, int, int]  # height, width, depth
 
@@ -48,7 +48,7 @@ class FeatureMap:
         for piece in self._pieces:
             self._view(memory, piece).write(tensor[piece.box].reshape(piece.shape))
 
-    def _view(self, memory: Memory, piece: _Piece) -> View:
+    def _view(self, memory: Memory, piece: _Piece) -> StridedRegion:
         return memory.view(self.region, piece.address, piece.shape, piece.strides, self.dtype)
 
     @cached_property

@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class StridedRegion:
     """Strided elements of a region. `unwritten` is nonzero in each byte that holds no value."""
 
     region: int
@@ -57,7 +57,7 @@ class View:
         self.values[...] = values
         self.unwritten[...] = unwritten
 
-    def copy_from(self, source: "View") -> None:
+    def copy_from(self, source: "StridedRegion") -> None:
         """Moves bytes without using them: copies take padding along, and it stays unwritten."""
         self.write(source.values, source.unwritten)
 
@@ -71,7 +71,7 @@ class Memory:
         self._bytes = {region: np.zeros(size, np.uint8) for region, size in sizes.items()}
         self._bytes[CONSTANTS] = np.frombuffer(constants, np.uint8)
         self._unwritten = {region: np.zeros_like(data) for region, data in self._bytes.items()}
-        self._views: dict[tuple[object, ...], View] = {}
+        self._views: dict[tuple[object, ...], StridedRegion] = {}
         self.forget()
 
     def forget(self) -> None:
@@ -86,7 +86,7 @@ class Memory:
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         dtype: str,
-    ) -> View:
+    ) -> StridedRegion:
         key = (region, address, shape, strides, dtype)
         if key not in self._views:
             reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
@@ -97,10 +97,10 @@ class Memory:
                 np.ndarray(shape, dtype, buffer[region].data, address, strides)
                 for buffer in (self._bytes, self._unwritten)
             ]
-            self._views[key] = View(region, address, *layers)
+            self._views[key] = StridedRegion(region, address, *layers)
         return self._views[key]
 
-    def flat(self, span: Span) -> View:
+    def flat(self, span: Span) -> StridedRegion:
         return self.view(span.region, span.address, (span.length,), (1,), "uint8")
 
     def read(self, span: Span) -> bytes:

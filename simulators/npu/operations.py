@@ -102,7 +102,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TransferEnd:
     """One end of a transfer. With `indexed`, an index takes the place of the row's number."""
 
     region: int
@@ -123,8 +123,8 @@ class Transfer:
     """DMA of `shape`: planes, rows and bytes."""
 
     shape: Shape
-    source: Rows
-    destination: Rows
+    source: TransferEnd
+    destination: TransferEnd
     indices: Indices | None = None
 
 

@@ -4,13 +4,13 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.model.memory_format import inverse
-from mcu_simulators.pte.program import Program, Slot, require
+from mcu_simulators.pte.program import LoadedPte, Slot, require
 
 
 class Memory:
     """Whatever the file does not initialise holds noise, as it may on a device."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoadedPte) -> None:
         self._noise = np.random.default_rng(0)
         buffers = {index: self._garbage(size) for index, size in program.buffer_bytes.items()}
         self._bytes: dict[int, Array] = {}

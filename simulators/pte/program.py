@@ -100,7 +100,7 @@ Instruction: TypeAlias = CallKernel | CallDelegate | JumpUnless
 
 
 @dataclass(frozen=True)
-class Program:
+class LoadedPte:
     """`buffer_bytes` is by planned buffer. `metadata` holds the results of constant methods."""
 
     slots: tuple[Slot, ...]
@@ -123,7 +123,7 @@ class Program:
         return sum(self.buffer_bytes.values()) - self.state_bytes
 
 
-def load_program(data: bytes) -> Program:
+def load_program(data: bytes) -> LoadedPte:
     try:
         require(data[4:8] == b"ET12", "it is not an ExecuTorch program")
         return _program(upstream.read_file(data))
@@ -137,7 +137,7 @@ def load_program(data: bytes) -> Program:
         ) from error
 
 
-def _program(file: Any) -> Program:
+def _program(file: Any) -> LoadedPte:
     plans = {plan.name: plan for plan in file.program.execution_plan}
     require("forward" in plans, "it has no `forward` method")
     plan = plans.pop("forward")
@@ -168,7 +168,7 @@ def _program(file: Any) -> Program:
         for name, other in plans.items()
         if len(other.outputs) == 1 and not other.inputs and not other.operators
     }
-    return Program(
+    return LoadedPte(
         slots, inputs, outputs, instructions, operators, delegates, buffer_bytes, metadata
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 
 _KERNEL_LISTS = (
     "kernels/portable/functions.yaml",
@@ -21,7 +21,7 @@ _VIEW = "executorch_prim::et_view.default(Tensor self, int[] size) -> Tensor"
 
 def read_file(data: bytes) -> Any:
     """ExecuTorch's own dataclasses: `.program` and `.mutable_data`."""
-    with quiet():
+    with upstream_logs_hidden():
         from executorch.exir._serialize._program import deserialize_pte_binary
 
     return deserialize_pte_binary(data)
@@ -56,7 +56,7 @@ def torch_operator(name: str) -> Callable[..., Any]:
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
     if namespace == "quantized_decomposed":
-        with quiet():
+        with upstream_logs_hidden():
             importlib.import_module("torch.ao.quantization.fx._decomposed")
     packet = getattr(getattr(torch.ops, namespace), base)
     operator: Callable[..., Any] = getattr(packet, overload or "default")

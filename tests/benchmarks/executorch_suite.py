@@ -22,7 +22,7 @@ import pytest
 import torch
 
 from mcu_core.base.errors import McuError, ModelError
-from mcu_core.base.upstream_logs import quiet
+from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.model.memory_format import dequantize, quantize
 from mcu_core.testing import Tester, Tolerance
 from mcu_core.testing.tester import UninformativeCase
@@ -48,7 +48,7 @@ def parameter_sets(test):
 
 def suite_models(only):
     """(name, model, inputs) for each model that the suite hands to its runner."""
-    with quiet():
+    with upstream_logs_hidden():
         package = importlib.import_module(SUITE)
         names = [info.name for info in pkgutil.iter_modules(package.__path__)]
         modules = [importlib.import_module(f"{SUITE}.{name}") for name in names]

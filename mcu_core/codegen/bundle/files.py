@@ -12,7 +12,7 @@ from mcu_core.codegen.bundle.parts import Parts, condition_of, guarded
 from mcu_core.codegen.c_text import braces, c_type, comment, identifiers, indent
 from mcu_core.codegen.layout import Buffer, BundleLayout, Layer, Placement
 from mcu_core.codegen.plan.planner import Plan
-from mcu_core.codegen.plan.schedule import Call, View
+from mcu_core.codegen.plan.schedule import BlockPart, Call
 from mcu_core.ir import Graph
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.memory_format import TensorSpec
@@ -42,7 +42,7 @@ def write_bundle(
         requires=tuple(requires),
     )
 
-    def boundary(specs: Sequence[TensorSpec], views: Sequence[View]) -> list[dict[str, Any]]:
+    def boundary(specs: Sequence[TensorSpec], views: Sequence[BlockPart]) -> list[dict[str, Any]]:
         offsets = (plan.offsets[view.block] + view.offset for view in views)
         return [_tensor_fields(spec, at) for spec, at in zip(specs, offsets, strict=True)]
 

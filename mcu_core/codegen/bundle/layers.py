@@ -6,7 +6,13 @@ from mcu_core.codegen.bundle.parts import ALWAYS, Constant, Parts
 from mcu_core.codegen.c_text import block, c_type, comment, identifiers, plus
 from mcu_core.codegen.plan.placement import overreads
 from mcu_core.codegen.plan.planner import Plan
-from mcu_core.codegen.plan.schedule import SCRATCH_ALIGNMENT, TENSOR_ALIGNMENT, Call, Copy, View
+from mcu_core.codegen.plan.schedule import (
+    SCRATCH_ALIGNMENT,
+    TENSOR_ALIGNMENT,
+    BlockPart,
+    Call,
+    Copy,
+)
 from mcu_core.codegen.portable import copy_kernel
 from mcu_core.ir import Tensor
 from mcu_core.stages.kernels import Kernel, KernelContext
@@ -37,7 +43,7 @@ class LayerWriter:
         lines = []
         for state in self.plan.schedule.states:
             assert state.data is not None
-            address, stored = self._address(View.of(state)), state.data.view(np.uint8)
+            address, stored = self._address(BlockPart.of(state)), state.data.view(np.uint8)
             if (stored == stored[0]).all():
                 lines.append(f"memset({address}, {stored[0]}, {state.nbytes});")
             else:
@@ -76,7 +82,7 @@ class LayerWriter:
         self.parts.add_kernel(kernel, guard)
         used, lines = identifiers(kernel.call), []
         if "scratch" in used:
-            address = self._address(View.of(call.scratch)) if call.scratch else "NULL"
+            address = self._address(BlockPart.of(call.scratch)) if call.scratch else "NULL"
             lines.append(f"void *const scratch = {address};")
         alignment = SCRATCH_ALIGNMENT if kernel is call.choice.tuned else 0
         for name, values in kernel.constants.items():
@@ -94,7 +100,7 @@ class LayerWriter:
         self.parts.add_kernel(kernel, ALWAYS)
         return kernel.call
 
-    def _address(self, view: View) -> str:
+    def _address(self, view: BlockPart) -> str:
         source = view.block
         if source.region != "constant":
             return f"{_BASES[source.region]} + {self.plan.offsets[source] + view.offset}"

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from mcu_core.codegen.plan.schedule import TENSOR_ALIGNMENT, Block, View
+from mcu_core.codegen.plan.schedule import TENSOR_ALIGNMENT, Block, BlockPart
 from mcu_core.ir import Concat, Graph, Op, Reshape, Slice, Tensor, Transpose
 from mcu_core.model.memory_format import keeps_byte_order
 
 
-def assign_views(graph: Graph, share_parts: bool) -> dict[Tensor, View]:
+def assign_views(graph: Graph, share_parts: bool) -> dict[Tensor, BlockPart]:
     """With `share_parts`, slices stay in their source and parts are written into their concat."""
     inside: dict[Tensor, tuple[Tensor, int]] = {}
     initial = {state.read: state.initial for state in graph.states}
@@ -46,7 +46,7 @@ def assign_views(graph: Graph, share_parts: bool) -> dict[Tensor, View]:
                     "state" if root in initial else "constant",
                     data=np.asarray(data).astype(root.dtype).ravel(),
                 )
-        views[tensor] = View(blocks[root], offset, tensor.nbytes)
+        views[tensor] = BlockPart(blocks[root], offset, tensor.nbytes)
     return views
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mcu_core.codegen.plan.chain import Chain, Member
-from mcu_core.codegen.plan.rows import Rows
+from mcu_core.codegen.plan.rows import RowDependence
 from mcu_core.codegen.plan.schedule import Schedule, Step
 from mcu_core.codegen.selection import Choice, Selector
 from mcu_core.ir import Op
@@ -166,7 +166,7 @@ class Bander:
 
 def _member(step: Step) -> Member | None:
     call = step.calls[0]
-    rows = Rows.of(call.op) if call.op is not None and call.choice is not None else None
+    rows = RowDependence.of(call.op) if call.op is not None and call.choice is not None else None
     return Member(call, rows) if rows else None
 
 

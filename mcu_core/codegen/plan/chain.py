@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mcu_core.codegen.plan.moves import INSTRUCTIONS_PER_BYTE
-from mcu_core.codegen.plan.rows import Rows
-from mcu_core.codegen.plan.schedule import TENSOR_ALIGNMENT, Block, Call, Copy, Step, View
+from mcu_core.codegen.plan.rows import RowDependence
+from mcu_core.codegen.plan.schedule import TENSOR_ALIGNMENT, Block, BlockPart, Call, Copy, Step
 from mcu_core.codegen.plan.steps import scratch_block
 from mcu_core.codegen.selection import Choice
 from mcu_core.ir import Op
@@ -23,7 +23,7 @@ class Member:
     """A layer of a chain, as it would run whole."""
 
     call: Call
-    rows: Rows
+    rows: RowDependence
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,15 @@ class _Windows:
     lines: dict[Block, Block]
     bases: dict[Block, int]
 
-    def rows(self, view: View, first: int, end: int, row_bytes: int) -> View:
+    def rows(self, view: BlockPart, first: int, end: int, row_bytes: int) -> BlockPart:
         nbytes = (end - first) * row_bytes
         if view.block not in self.lines:
             return view.part(first * row_bytes, nbytes)
-        return View(self.lines[view.block], (first - self.bases[view.block]) * row_bytes, nbytes)
+        return BlockPart(
+            self.lines[view.block], (first - self.bases[view.block]) * row_bytes, nbytes
+        )
 
-    def slide(self, view: View, base: int, end: int, row_bytes: int) -> tuple[Copy, ...]:
+    def slide(self, view: BlockPart, base: int, end: int, row_bytes: int) -> tuple[Copy, ...]:
         """Drops the rows before `base`, and keeps those from there to before `end`."""
         if view.block not in self.lines:
             return ()
@@ -156,7 +158,7 @@ class Chain:
         }
 
 
-def _lead(calls: Sequence[Call], source: View, result: View) -> int:
+def _lead(calls: Sequence[Call], source: BlockPart, result: BlockPart) -> int:
     """How far below `source` the chain's result must start, to spare what is still to be read."""
     lead, needed = 0, None
     for call in reversed(calls):
@@ -191,7 +193,7 @@ def _with_aligned_operands(calls: Sequence[Call], name: str) -> tuple[list[Call]
     for call in calls:
         views = (*call.outputs, *call.inputs)
         moved = [
-            View(stages[index], 0, view.nbytes) if view.offset % TENSOR_ALIGNMENT else view
+            BlockPart(stages[index], 0, view.nbytes) if view.offset % TENSOR_ALIGNMENT else view
             for index, view in enumerate(views)
         ]
         loads = [Copy(old, new) for old, new in zip(views, moved, strict=True) if old != new]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mcu_core.codegen.plan.schedule import Block, Call, Copy, Schedule, Step, View
+from mcu_core.codegen.plan.schedule import Block, BlockPart, Call, Copy, Schedule, Step
 from mcu_core.codegen.plan.steps import copy_step
 
 INSTRUCTIONS_PER_BYTE = 0.625  # of a copy, as measured on 32-bit cores
@@ -22,7 +22,7 @@ def with_moves(schedule: Schedule, limit: int) -> Schedule:
             start = min(highest.get(source, top), top)
             if start < gaps[source] <= top:
                 moved, start = replace(source, name=f"{source.name} (moved)"), top
-                move = copy_step(source.name, "move", View.of(source), View.of(moved))
+                move = copy_step(source.name, "move", BlockPart.of(source), BlockPart.of(moved))
                 overhead = round(source.nbytes * INSTRUCTIONS_PER_BYTE)
                 steps.append(replace(move, is_move=True, overhead=overhead))
                 step = _reading(step, source, moved)
@@ -32,7 +32,7 @@ def with_moves(schedule: Schedule, limit: int) -> Schedule:
 
 
 def _reading(step: Step, old: Block, new: Block) -> Step:
-    def view(given: View) -> View:
+    def view(given: BlockPart) -> BlockPart:
         return replace(given, block=new) if given.block is old else given
 
     def call(given: Call) -> Call:

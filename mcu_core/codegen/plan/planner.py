@@ -69,7 +69,7 @@ class Planner:
         return smallest
 
     @cached_property
-    def plain(self) -> Plan:
+    def unbanded(self) -> Plan:
         """The plan with the least code: no bands and no moves."""
         return Plan.of(self._schedules[0])
 
@@ -91,32 +91,34 @@ class Planner:
 
     def _price(self, arena_bytes: int, overhead: int) -> float:
         share = overhead / self._work
-        if share > _MOST_SHARE_ADDED or not _is_worthwhile(self.plain.arena_bytes, arena_bytes):
+        if share > _MOST_SHARE_ADDED or not _is_worthwhile(self.unbanded.arena_bytes, arena_bytes):
             return float("inf")
         return arena_bytes * (1 + _EXCHANGE_RATE * share)
 
     @cached_property
     def _usual(self) -> Plan:
-        plain = self.plain
-        if plain.arena_bytes < 2 * _LEAST_SAVING:
-            return plain
-        plans = [plain]
+        unbanded = self.unbanded
+        if unbanded.arena_bytes < 2 * _LEAST_SAVING:
+            return unbanded
+        plans = [unbanded]
         if self.selector.context.optimize == "speed":
             plans += [Plan.of(schedule) for schedule in self._banded_if_it_pays()]
         for plan in list(plans):
             plans += self._moved(plan, [plan.schedule.peak * share for share in (1.02, 1.12, 1.3)])
         best = min(plans, key=lambda plan: self._price(plan.arena_bytes, plan.schedule.overhead))
-        pays = self._price(best.arena_bytes, best.schedule.overhead) < plain.arena_bytes
-        return best if pays else plain
+        pays = self._price(best.arena_bytes, best.schedule.overhead) < unbanded.arena_bytes
+        return best if pays else unbanded
 
     def _banded_if_it_pays(self) -> Iterator[Schedule]:
-        bander = Bander(self.plain.schedule, self.selector, _FEW_BANDS)
+        bander = Bander(self.unbanded.schedule, self.selector, _FEW_BANDS)
         prices = {}
         for limit in _ladder(bander):
-            if self._price(limit, 0) < self.plain.arena_bytes and (found := bander.cheapest(limit)):
+            if self._price(limit, 0) < self.unbanded.arena_bytes and (
+                found := bander.cheapest(limit)
+            ):
                 prices[limit] = self._price(limit, sum(banding.overhead for banding in found))
         best = min(prices, key=prices.__getitem__, default=None)
-        if best is not None and prices[best] < self.plain.arena_bytes:
+        if best is not None and prices[best] < self.unbanded.arena_bytes:
             yield from filter(None, [bander.apply(best)])
 
     def _tighter(self, arena_bytes: int) -> Iterator[Plan]:

@@ -37,7 +37,7 @@ class Reach:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RowDependence:
     """How an operator's rows depend on those of each input."""
 
     op: Op
@@ -45,7 +45,7 @@ class Rows:
     reaches: tuple[Reach, ...]
 
     @classmethod
-    def of(cls, op: Op) -> "Rows | None":
+    def of(cls, op: Op) -> "RowDependence | None":
         shape = op.output.shape
         axis = next((axis for axis, size in enumerate(shape[:-1]) if size > 1), None)
         window = _window_of(op)

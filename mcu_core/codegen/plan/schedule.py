@@ -29,25 +29,25 @@ class Block:
 
 
 @dataclass(frozen=True)
-class View:
+class BlockPart:
     block: Block
     offset: int
     nbytes: int
 
     @classmethod
-    def of(cls, block: Block) -> "View":
+    def of(cls, block: Block) -> "BlockPart":
         return cls(block, 0, block.nbytes)
 
-    def part(self, start: int, nbytes: int) -> "View":
-        return View(self.block, self.offset + start, nbytes)
+    def part(self, start: int, nbytes: int) -> "BlockPart":
+        return BlockPart(self.block, self.offset + start, nbytes)
 
 
 @dataclass(frozen=True)
 class Copy:
     """The two may overlap in any way."""
 
-    source: View
-    destination: View
+    source: BlockPart
+    destination: BlockPart
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +61,8 @@ class Call:
     operator: str
     op: Op | None = None
     choice: Choice | None = None
-    inputs: tuple[View, ...] = ()
-    outputs: tuple[View, ...] = ()
+    inputs: tuple[BlockPart, ...] = ()
+    outputs: tuple[BlockPart, ...] = ()
     scratch: Block | None = None
     before: tuple[Copy, ...] = ()
     after: tuple[Copy, ...] = ()
@@ -79,8 +79,8 @@ class Step:
     """
 
     calls: tuple[Call, ...]
-    reads: tuple[View, ...]
-    writes: tuple[View, ...]
+    reads: tuple[BlockPart, ...]
+    writes: tuple[BlockPart, ...]
     temporaries: tuple[Block, ...] = ()
     leads: Mapping[int, int] = field(default_factory=dict)
     is_move: bool = False
@@ -118,8 +118,8 @@ class Step:
 @dataclass(frozen=True, eq=False)
 class Schedule:
     steps: Sequence[Step]
-    inputs: tuple[View, ...]
-    outputs: tuple[View, ...]
+    inputs: tuple[BlockPart, ...]
+    outputs: tuple[BlockPart, ...]
     states: tuple[Block, ...]
 
     @cached_property

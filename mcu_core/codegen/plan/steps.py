@@ -7,11 +7,11 @@ from mcu_core.codegen.plan.ordering import order_steps
 from mcu_core.codegen.plan.schedule import (
     SCRATCH_ALIGNMENT,
     Block,
+    BlockPart,
     Call,
     Copy,
     Schedule,
     Step,
-    View,
 )
 from mcu_core.codegen.selection import Selector
 from mcu_core.ir import Gather, Graph, Op, Tensor
@@ -41,7 +41,7 @@ def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Sched
     copiers: dict[Tensor, Step] = {}
     for tensor in dict.fromkeys([*graph.outputs, *staged]):
         if views[tensor].block.region != "arena":
-            copy = View.of(Block(f"{tensor.name} (copy)", tensor.nbytes))
+            copy = BlockPart.of(Block(f"{tensor.name} (copy)", tensor.nbytes))
             copiers[tensor] = add(copy_step(tensor.name, "copy", views[tensor], copy), [], tensor)
             results[tensor] = sources[tensor] = copy
     steps += copiers.values()
@@ -64,7 +64,7 @@ def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Sched
     return reordered if reordered.peak < schedule.peak else schedule
 
 
-def copy_step(tensor: str, verb: str, source: View, destination: View) -> Step:
+def copy_step(tensor: str, verb: str, source: BlockPart, destination: BlockPart) -> Step:
     call = Call(f"{verb} {tensor}", verb, before=(Copy(source, destination),))
     return Step((call,), (source,), (destination,))
 
@@ -73,7 +73,7 @@ def scratch_block(name: str, nbytes: int) -> Block | None:
     return Block(f"{name} (scratch)", nbytes, alignment=SCRATCH_ALIGNMENT) if nbytes else None
 
 
-def _operator_step(op: Op, views: dict[Tensor, View], selector: Selector) -> Step:
+def _operator_step(op: Op, views: dict[Tensor, BlockPart], selector: Selector) -> Step:
     reads, writes = (tuple(views[t] for t in tensors) for tensors in (op.inputs, op.outputs))
     results = tuple(tensor.name for tensor in op.outputs)
     call = Call(op.name, op.kind, op, inputs=reads, outputs=writes, results=results)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mcu_core.model.targets import Target
 from mcu_core.stages.backend import Backend
-from mcu_core.testing.comparison import Tolerance
+from mcu_core.testing.comparison import StageTolerance
 from mcu_core.testing.tester import Sample, Tester
 
 _CALIBRATION_SAMPLES = 32
@@ -19,7 +19,7 @@ _COMPARED_SAMPLES = 8
 _STRESS = 3.0
 
 # For several layers in a row, each of which adds its rounding.
-CHAIN = Tolerance(float_steps=8, stage_steps=3)
+CHAIN = StageTolerance(float_steps=8, stage_steps=3)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Case:
     feature: str
     model: Callable[[], nn.Module] = field(repr=False)
     samples: Callable[[int, int], Sequence[Sample]] = field(repr=False)
-    tolerance: Tolerance = field(default_factory=Tolerance)
+    tolerance: StageTolerance = field(default_factory=StageTolerance)
     calibration_samples: int = _CALIBRATION_SAMPLES
     vary: Callable[[Tensor], Tensor] | None = None
     scenario: Callable[[Tester, str], None] | None = None

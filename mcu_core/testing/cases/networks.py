@@ -7,13 +7,13 @@ from torch import nn
 
 from mcu_core.testing import models
 from mcu_core.testing.cases.base import Case
-from mcu_core.testing.comparison import Tolerance
+from mcu_core.testing.comparison import StageTolerance
 from mcu_core.testing.tester import Sample
 
 RANDOM_NETWORKS = 6
 _FEATURE = "Whole networks"
 # Rounding grows from layer to layer, so the relative distance is the sharper check here.
-_TOLERANCE = Tolerance(float_steps=16, stage_steps=8)
+_TOLERANCE = StageTolerance(float_steps=16, stage_steps=8)
 
 
 def _named(name: str) -> Case:

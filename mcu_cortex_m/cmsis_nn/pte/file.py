@@ -33,7 +33,7 @@ _MEMORY_IDS = {"arena": 1, "state": 2}
 
 
 @dataclass(frozen=True)
-class Program:
+class PteContents:
     """Each of `states` fills a block of the state region."""
 
     instructions: Sequence[KernelCall | JumpUnless]
@@ -108,7 +108,7 @@ def _tensors(arguments: Sequence[Any]) -> Iterator[Value]:
 class _Tables:
     """The file's values and data. Equal ones are stored once."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: PteContents) -> None:
         self.values: list[Any] = []
         self.constants: dict[bytes, int] = {}
         self._schema = upstream.file_schema()
@@ -200,7 +200,7 @@ def _method(
     )
 
 
-def program_bytes(program: Program, constant_methods: dict[str, str]) -> bytes:
+def program_bytes(program: PteContents, constant_methods: dict[str, str]) -> bytes:
     schema, tables = upstream.file_schema(), _Tables(program)
     inputs = list(map(tables.index, program.inputs))
     instructions = []

@@ -17,7 +17,7 @@ from mcu_cortex_m.cmsis_nn.faults import known_fault
 from mcu_cortex_m.cmsis_nn.pte import floats, portable
 from mcu_cortex_m.cmsis_nn.pte.builder import Builder, Value
 from mcu_cortex_m.cmsis_nn.pte.conversion import QUANTIZED, dequantize, quantize
-from mcu_cortex_m.cmsis_nn.pte.file import Program, program_bytes
+from mcu_cortex_m.cmsis_nn.pte.file import PteContents, program_bytes
 from mcu_cortex_m.cmsis_nn.pte.operators import emit_call, has_operator
 from mcu_cortex_m.cmsis_nn.pte.recurrent import emit_recurrent
 from mcu_cortex_m.cmsis_nn.pte.rewrites import rewrite
@@ -100,7 +100,7 @@ class _Writer:
         outputs = list(map(self._output, graph.outputs, graph.output_specs))
         self._store_states(graph.states)
         states = [self._values[state.read] for state in graph.states]
-        self.program = Program(builder.instructions, inputs, outputs, states)
+        self.program = PteContents(builder.instructions, inputs, outputs, states)
 
     def _own(self, name: str, modules: tuple[str, ...] = ()) -> None:
         self.owners += [(name, modules)] * (len(self._builder.instructions) - len(self.owners))

@@ -15,7 +15,7 @@ from mcu_simulators.npu.errors import StreamError
 from mcu_simulators.npu.feature_maps import Shape
 from mcu_simulators.npu.generations.base import AccumulatorUse, ElementwiseInput, Npu
 from mcu_simulators.npu.isa import PAYLOAD, Field, address, choice, command, number
-from mcu_simulators.npu.operations import Activation, Rows, Transfer
+from mcu_simulators.npu.operations import Activation, Transfer, TransferEnd
 from mcu_simulators.npu.registers import Registers
 from mcu_simulators.npu.tables import Table
 from mcu_simulators.npu.weights.codec import decode_standard
@@ -152,10 +152,12 @@ class U55(Npu):
         return EncodedWeights(volume, spans, decode_standard, order)
 
     def transfer(self, registers: Registers) -> Transfer:
-        def end(name: str) -> Rows:
+        def end(name: str) -> TransferEnd:
             if registers.number(f"DMA0_{name}_REGION", "dimensions") > 1:
                 raise StreamError(f"strided DMA on {self.family} is not simulated")
-            return Rows(registers.dma_region(name), registers.address(f"DMA0_{name}"), (0, 0))
+            return TransferEnd(
+                registers.dma_region(name), registers.address(f"DMA0_{name}"), (0, 0)
+            )
 
         return Transfer((1, 1, registers.number("DMA0_LEN", "address")), end("SRC"), end("DST"))
 

@@ -14,7 +14,7 @@ from mcu_simulators.npu.feature_maps import Shape
 from mcu_simulators.npu.generations.base import AccumulatorUse, ElementwiseInput, Npu
 from mcu_simulators.npu.isa import PAYLOAD, Field, address, choice, command, number
 from mcu_simulators.npu.memory import Span
-from mcu_simulators.npu.operations import Activation, Indices, Rows, Transfer
+from mcu_simulators.npu.operations import Activation, Indices, Transfer, TransferEnd
 from mcu_simulators.npu.registers import Registers
 from mcu_simulators.npu.tables import Table, table_bytes
 from mcu_simulators.npu.weights.codec import decode_fast, decode_standard
@@ -208,14 +208,14 @@ class U85(Npu):
             registers.number("DMA0_LEN", "address"),
         )
 
-        def end(name: str) -> Rows:
+        def end(name: str) -> TransferEnd:
             indexed = bool(registers.number(f"DMA0_{name}_REGION", "indexed"))
             strides = (
                 registers.address(f"DMA0_{name}_STRIDE1") if dimensions > 2 else 0,
                 registers.address(f"DMA0_{name}_STRIDE0") if dimensions > 1 or indexed else 0,
             )
             start = registers.address(f"DMA0_{name}")
-            return Rows(registers.dma_region(name), start, strides, indexed)
+            return TransferEnd(registers.dma_region(name), start, strides, indexed)
 
         source, destination = end("SRC"), end("DST")
         if not source.indexed and not destination.indexed:
