@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mcu_core.base.arrays import Shape
-from mcu_core.codegen.plan.schedule import Block, View
+from mcu_core.codegen.plan.schedule import Block, BlockPart
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Value:
         return self.size * np.dtype(self.dtype).itemsize
 
     @property
-    def view(self) -> View:
-        return View(self.block, self.offset, self.nbytes)
+    def view(self) -> BlockPart:
+        return BlockPart(self.block, self.offset, self.nbytes)
 
     def reshape(self, shape: Sequence[int], dtype: str | None = None) -> "Value":
         return Value(self.block, tuple(shape), dtype or self.dtype, self.offset)

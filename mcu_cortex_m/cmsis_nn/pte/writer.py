@@ -8,7 +8,7 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.errors import ModelError
 from mcu_core.codegen.plan.aliasing import assign_views
-from mcu_core.codegen.plan.schedule import View
+from mcu_core.codegen.plan.schedule import BlockPart
 from mcu_core.model.artifacts import Artifact, Fallback
 from mcu_core.model.memory_format import TensorSpec
 from mcu_cortex_m.cmsis_nn.binding import bind
@@ -77,7 +77,7 @@ def _why_float(op: ir.Op) -> str:
     return f"ExecuTorch has no integer {op.kind}"
 
 
-def _contains(outer: View, inner: View) -> bool:
+def _contains(outer: BlockPart, inner: BlockPart) -> bool:
     start = inner.offset - outer.offset
     return outer.block is inner.block and 0 <= start <= outer.nbytes - inner.nbytes
 
