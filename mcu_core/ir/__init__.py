@@ -2,7 +2,7 @@
 
 from mcu_core.ir.fixed_point import Rescale
 from mcu_core.ir.graph import Graph, Interpreter, State
-from mcu_core.ir.ops.base import Op, Rescaling
+from mcu_core.ir.ops.base import GraphError, Op, Rescaling
 from mcu_core.ir.ops.elementwise import Add, Lookup, Maximum, Minimum, Mul, Prelu, Requantize
 from mcu_core.ir.ops.fused import ConvAdd
 from mcu_core.ir.ops.movement import Concat, Gather, Pad, Reshape, Slice, Transpose
@@ -30,6 +30,7 @@ __all__ = [
     "DepthwiseConv2d",
     "Gather",
     "Graph",
+    "GraphError",
     "Gru",
     "Interpreter",
     "LayerNorm",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mcu_core.base.arrays import Array, Step
-from mcu_core.ir.ops.base import Op
+from mcu_core.ir.ops.base import GraphError, Op
 from mcu_core.ir.tensor import Tensor
 from mcu_core.model.memory_format import TensorSpec
 
@@ -54,19 +54,40 @@ class Graph:
         return list(dict.fromkeys(found))
 
     def verify(self) -> None:
-        """Raises ValueError unless names are unique and each tensor is written once, before use."""
+        """Raises GraphError unless the wiring, every tensor and every operator are well formed."""
+        self.verify_wiring()
+        for tensor in self.tensors():
+            _check_tensor(tensor)
+        for op in self.ops:
+            op.check()
+        for state in self.states:
+            read, write = state.read, state.write
+            if (write.dtype, write.size, state.initial.size) != (read.dtype, read.size, read.size):
+                raise GraphError(f"The state '{read.name}' changes its type or size.")
+        for tensors, specs in ((self.inputs, self.input_specs), (self.outputs, self.output_specs)):
+            stored = [(spec.storage, spec.nbytes) for spec in specs]
+            if stored != [(tensor.dtype, tensor.nbytes) for tensor in tensors]:
+                raise GraphError("The graph's specs do not describe its inputs and outputs.")
+
+    def verify_wiring(self) -> None:
+        """Raises GraphError unless names are unique and each tensor is written once, before use."""
         tensors = self.tensors()
         for names in ([t.name for t in tensors], [op.name for op in self.ops]):
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
-                raise ValueError(f"the name '{repeated[0]}' is used twice")
+                raise GraphError(f"The name '{repeated[0]}' is used twice.")
         ready = {*self.inputs, *(state.read for state in self.states)}
         ready |= {tensor for tensor in tensors if tensor.data is not None}
         for op in self.ops:
             if not ready.issuperset(op.inputs) or not ready.isdisjoint(op.outputs):
-                raise ValueError(f"'{op.name}' reads an unwritten tensor, or writes one again")
+                raise GraphError(f"'{op.name}' reads an unwritten tensor, or writes one again.")
             ready.update(op.outputs)
         if not ready.issuperset(tensors):
-            raise ValueError("an output is never written")
+            raise GraphError("An output is never written.")
+
+    def __str__(self) -> str:
+        from mcu_core.ir.printer import graph_text
+
+        return graph_text(self)
 
     def operator_counts(self) -> Counter[str]:
         return Counter(op.kind for op in self.ops)
@@ -80,6 +101,23 @@ class Graph:
             return [spec.decode(result) for spec, result in results]
 
         return step
+
+
+def _check_tensor(tensor: Tensor) -> None:
+    fault = ""
+    if tensor.dtype not in ("int8", "uint8", "int16", "int32"):
+        fault = f"is {tensor.dtype}, which the integer graph does not have"
+    elif min(tensor.shape, default=0) < 1:
+        fault = "must have an axis, and a value along each"
+    elif not tensor.limits[0] <= tensor.zero_point <= tensor.limits[1]:
+        fault = "has a zero point outside its type"
+    elif (data := tensor.data) is not None and (data.dtype, data.size) != (
+        tensor.dtype,
+        tensor.size,
+    ):
+        fault = "has data of another type or size"
+    if fault:
+        raise GraphError(f"The tensor '{tensor.name}' {fault}.")
 
 
 class Interpreter:

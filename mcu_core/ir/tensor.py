@@ -33,3 +33,17 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+
+    @property
+    def reach(self) -> int:
+        """The largest distance of a value from the zero point.
+
+        An int32 tensor holds indices and counts, of which arithmetic takes at most 2**15.
+        """
+        if self.dtype == "int32":
+            return 2**15
+        return max(abs(limit - self.zero_point) for limit in self.limits)

@@ -6,7 +6,20 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir.fixed_point import Rescale, shift_half_up
-from mcu_core.ir.ops.base import Op, Rescaling
+from mcu_core.ir.ops.base import ACTIVATIONS, Op, Rescaling
+
+_STORED = ("int8", "int16", "uint8", "int32")
+
+
+def _require_broadcast(op: Op) -> None:
+    op.require_tensors(2)
+    left, right = (tensor.shape for tensor in op.inputs)
+    op.require(
+        len(left) == len(right)
+        and all(a == b or 1 in (a, b) for a, b in zip(left, right, strict=True)),
+        f"its inputs' shapes {list(left)} and {list(right)} must have one rank, and broadcast",
+    )
+    op.require_output_shape(np.broadcast_shapes(left, right))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -15,6 +28,19 @@ class Add(Rescaling):
 
     input_rescales: tuple[Rescale, Rescale]
     left_shift: int = 20  # 15 if an input is int16
+
+    row_by_row = True
+
+    def check(self) -> None:
+        _require_broadcast(self)
+        self.require_type((*self.inputs, self.output), *ACTIVATIONS)
+        self.require(self.left_shift >= 0, "its left shift must not be negative")
+        total = np.zeros(1)
+        for tensor, rescale in zip(self.inputs, self.input_rescales, strict=True):
+            largest = tensor.reach << self.left_shift
+            self.require_rescale(rescale, largest, self.output.shape[-1], signed=True)
+            total = total + largest * np.abs(rescale.factor)
+        self.require_finish(total)
 
     def compute(self, *inputs: Array) -> Array:
         left, right = (
@@ -26,6 +52,13 @@ class Add(Rescaling):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Mul(Rescaling):
+    row_by_row = True
+
+    def check(self) -> None:
+        _require_broadcast(self)
+        self.require_type((*self.inputs, self.output), *ACTIVATIONS)
+        self.require_finish(self.inputs[0].reach * self.inputs[1].reach)
+
     def compute(self, *inputs: Array) -> Array:
         left, right = (x - t.zero_point for x, t in zip(inputs, self.inputs, strict=True))
         return self.finish(left * right)
@@ -35,6 +68,12 @@ class Mul(Rescaling):
 class Minimum(Op):
     """Inputs and output share their type and quantization."""
 
+    row_by_row = True
+
+    def check(self) -> None:
+        _require_broadcast(self)
+        self.require_type(self.inputs, self.output.dtype)
+
     def compute(self, *inputs: Array) -> Array:
         return np.asarray(np.minimum(inputs[0], inputs[1]))
 
@@ -43,6 +82,12 @@ class Minimum(Op):
 class Maximum(Op):
     """Inputs and output share their type and quantization."""
 
+    row_by_row = True
+
+    def check(self) -> None:
+        _require_broadcast(self)
+        self.require_type(self.inputs, self.output.dtype)
+
     def compute(self, *inputs: Array) -> Array:
         return np.asarray(np.maximum(inputs[0], inputs[1]))
 
@@ -50,6 +95,14 @@ class Maximum(Op):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Requantize(Rescaling):
     """Changes the scale, zero point or type."""
+
+    row_by_row = True
+
+    def check(self) -> None:
+        self.require_tensors(1)
+        self.require_type((self.input, self.output), *_STORED)
+        self.require_output_shape(self.input.shape)
+        self.require_finish(self.input.reach)
 
     def compute(self, *inputs: Array) -> Array:
         return self.finish(inputs[0] - self.input.zero_point)
@@ -60,6 +113,15 @@ class Prelu(Rescaling):
     """Negative values take `negative`, which may be per channel and have either sign."""
 
     negative: Rescale
+
+    row_by_row = True
+
+    def check(self) -> None:
+        self.require_tensors(1)
+        self.require_type((self.input, self.output), *ACTIVATIONS)
+        self.require_output_shape(self.input.shape)
+        self.require_rescale(self.negative, self.input.reach, self.input.shape[-1], signed=True)
+        self.require_finish(self.input.reach)
 
     def compute(self, *inputs: Array) -> Array:
         centred = inputs[0] - self.input.zero_point
@@ -83,6 +145,15 @@ class Lookup(Op):
     """
 
     table: Array = field(repr=False)
+
+    row_by_row = True
+
+    def check(self) -> None:
+        self.require_tensors(1)
+        self.require_type([self.input], "int8", "uint8", "int16")
+        self.require_output_shape(self.input.shape)
+        entries = 257 if self.input.dtype == "int16" else 256
+        self.require_array("table", self.table, self.output.dtype, [entries])
 
     def compute(self, *inputs: Array) -> Array:
         if self.input.dtype == "int16":

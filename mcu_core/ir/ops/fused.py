@@ -23,5 +23,13 @@ class ConvAdd(Op):
     def macs(self) -> int:
         return self.conv.macs
 
+    def check(self) -> None:
+        self.require_tensors(2)
+        self.conv.check()
+        self.add.check()
+        self.require_type((*self.inputs, self.output), "int8")
+        self.require(self.add.input is self.conv.output, "its add must read its convolution")
+        self.require_output_shape(self.inputs[1].shape)
+
     def compute(self, *inputs: Array) -> Array:
         return self.add.compute(self.conv.compute(inputs[0]), inputs[1])

@@ -7,7 +7,7 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir.fixed_point import Rescale, saturate, shift_half_away, shift_half_up, wrap32
-from mcu_core.ir.ops.base import Op, Rescaling
+from mcu_core.ir.ops.base import ACTIVATIONS, Op, Rescaling
 
 _ONE = 2**31 - 1
 
@@ -48,6 +48,13 @@ def _bit_length(values: Array) -> Array:
     return np.asarray(np.frexp(values.astype(np.float64))[1], np.int64)
 
 
+def require_int8_rows(op: Op, longest: int) -> None:
+    op.require_tensors(1)
+    op.require_type(op.inputs, "int8")
+    op.require_output_shape(op.input.shape)
+    op.require(op.input.shape[-1] <= longest, f"its rows must have at most {longest} values")
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Softmax(Op):
     """TFLite's int8 softmax, on rows of at most 4095. The output is in 256ths, from -128."""
@@ -70,6 +77,14 @@ class Softmax(Op):
         counted = difference >= self.diff_min
         scaled = _multiply(np.where(counted, difference, 0) << self.shift, self.multiplier)
         return np.where(counted, _exp_of_negative(scaled), 0)
+
+    row_by_row = True
+
+    def check(self) -> None:
+        require_int8_rows(self, 4095)
+        self.require_type(self.outputs, "int8")
+        largest = min(-self.diff_min, 255) << self.shift
+        self.require(0 <= largest <= 2**31, "its shifted differences can overflow 32 bits")
 
     def compute(self, *inputs: Array) -> Array:
         powers = self.exponentials()[inputs[0].max(-1, keepdims=True) - inputs[0]]
@@ -97,6 +112,15 @@ class LogSoftmax(Rescaling):
     powers: Array = field(repr=False)  # uint16 exp(-d * scale) in Q15, for d in 0..255
     step: int  # the input scale over ln 2, in Q16; below 2**22
 
+    row_by_row = True
+
+    def check(self) -> None:
+        require_int8_rows(self, 65535)
+        self.require_type(self.outputs, *ACTIVATIONS)
+        self.require_array("powers", self.powers, "uint16", [256])
+        self.require(0 < self.step < 2**22, "its step must be within 1..2**22")
+        self.require_finish(255 * self.step + 2**20)
+
     def compute(self, *inputs: Array) -> Array:
         distance = inputs[0].max(-1, keepdims=True) - inputs[0]
         total = self.powers.astype(np.int64)[distance].sum(-1, keepdims=True)
@@ -110,6 +134,20 @@ class LayerNorm(Rescaling):
     gain: Array = field(repr=False)  # int16
     offset: Array = field(repr=False)  # int32
     epsilon: int  # eps * (N / input scale)**2 in Q16, within 1..2**60
+
+    row_by_row = True
+
+    def check(self) -> None:
+        require_int8_rows(self, 4096)
+        self.require_type(self.outputs, *ACTIVATIONS)
+        count = self.input.shape[-1]
+        self.require_array("gain", self.gain, "int16", [count])
+        self.require_array("offset", self.offset, "int32", [count])
+        self.require(1 <= self.epsilon <= 2**60, "its epsilon must be within 1..2**60")
+        # No value lies further than sqrt(N) standard deviations from the mean.
+        largest_normal = math.sqrt(count) * 2**12
+        gain, offset = (np.abs(x.astype(np.float64)) for x in (self.gain, self.offset))
+        self.require_finish(largest_normal * gain / 16 + offset)
 
     def compute(self, *inputs: Array) -> Array:
         x, count = inputs[0], self.input.shape[-1]

@@ -6,8 +6,14 @@ from functools import reduce
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.ir.ops.base import Op, Rescaling
-from mcu_core.ir.ops.window import Window
+from mcu_core.ir.ops.base import ACTIVATIONS, INT32_MAX, Op, Rescaling
+from mcu_core.ir.ops.window import Window, require_window
+
+
+def _require_reduction(op: Op) -> None:
+    op.require_tensors(1)
+    op.require(len(op.input.shape) == 3, "its input must be [outer, N, inner]")
+    op.require_output_shape(op.input.shape[::2])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -16,6 +22,16 @@ class Pool(Op):
 
     window: Window
     clamp: tuple[int, int] = (-128, 127)
+
+    def check(self) -> None:
+        require_window(self, self.window, self.input.shape[-1])
+        self.require_type((self.input, self.output), "int8")
+        self.require_clamp(self.clamp)
+        taps = self.window.size[0] * self.window.size[1]
+        self.require(128 * taps <= INT32_MAX, "its sums can overflow 32 bits")
+        self.require(
+            self.window.always_meets(*self.input.shape[1:3]), "no window may be all padding"
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,6 +58,11 @@ class AvgPool(Pool):
 class ReduceSum(Rescaling):
     """[outer, N, inner] to [outer, inner], on int8 or int16. A mean is a sum with a rescale."""
 
+    def check(self) -> None:
+        _require_reduction(self)
+        self.require_type((self.input, self.output), *ACTIVATIONS)
+        self.require_finish(self.input.shape[1] * self.input.reach)
+
     def compute(self, *inputs: Array) -> Array:
         return self.finish((inputs[0] - self.input.zero_point).sum(axis=1))
 
@@ -50,6 +71,10 @@ class ReduceSum(Rescaling):
 class ReduceMax(Op):
     """[outer, N, inner] to [outer, inner], with the input's type and quantization."""
 
+    def check(self) -> None:
+        _require_reduction(self)
+        self.require_type(self.inputs, self.output.dtype)
+
     def compute(self, *inputs: Array) -> Array:
         return np.asarray(inputs[0].max(axis=1))
 
@@ -57,6 +82,10 @@ class ReduceMax(Op):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Argmax(Op):
     """[outer, N, inner] to int32 [outer, inner]. The first of equal values wins."""
+
+    def check(self) -> None:
+        _require_reduction(self)
+        self.require_type(self.outputs, "int32")
 
     def compute(self, *inputs: Array) -> Array:
         return np.asarray(inputs[0].argmax(axis=1))
@@ -74,6 +103,22 @@ class Resample(Rescaling):
     row_weights: Array = field(repr=False)
     columns: Array = field(repr=False)
     column_weights: Array = field(repr=False)
+
+    def check(self) -> None:
+        self.require_tensors(1, rank=4)
+        self.require_type((self.input, self.output), "int8")
+        batch, height, width, channels = self.input.shape
+        self.require_output_shape([batch, len(self.rows), len(self.columns), channels])
+        largest = self.input.reach
+        axes = ((self.rows, self.row_weights, height), (self.columns, self.column_weights, width))
+        for indices, weights, size in axes:
+            self.require(indices.ndim == 2, "its indices must have a row for each output")
+            self.require_array("weights", weights, "int16", indices.shape)
+            self.require(
+                indices.min() >= 0 and indices.max() < size, "it must read within its input"
+            )
+            largest *= int(np.abs(weights.astype(np.int64)).sum(1).max())
+        self.require_finish(largest)
 
     def compute(self, *inputs: Array) -> Array:
         image = inputs[0] - self.input.zero_point

@@ -1,13 +1,15 @@
 """LSTM and GRU over a whole sequence, with 16-bit gates and state. A cell is one step."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir.fixed_point import Rescale, saturate, shift_half_up
-from mcu_core.ir.ops.base import Rescaling, exact_matmul
+from mcu_core.ir.ops.base import INT32_MAX, Rescaling, exact_matmul
 from mcu_core.ir.ops.elementwise import interpolate
+from mcu_core.ir.ops.weighted import largest_sums
 
 _GRID = np.linspace(-8, 8, 257)
 # From Q12 to Q15.
@@ -43,6 +45,9 @@ class Recurrent(Rescaling):
     sequence. The scales must keep each projection's sum within int32, and its result within 2**30.
     """
 
+    gates: ClassVar[int]
+    state_count: ClassVar[int]
+
     from_input: Projection
     from_hidden: Projection
     to_hidden: Rescale
@@ -52,6 +57,26 @@ class Recurrent(Rescaling):
     def macs(self) -> int:
         steps = self.input.shape[0] * self.input.shape[1]
         return steps * (self.from_input.weights.size + self.from_hidden.weights.size)
+
+    def check(self) -> None:
+        self.require_tensors(1 + self.state_count, 1 + self.state_count, rank=3)
+        (steps, batch, _), size = self.input.shape, self.output.shape[-1]
+        self.require_type((self.input, self.output), "int8")
+        self.require_output_shape([steps, batch, size])
+        states = (*self.inputs[1:], *self.outputs[1:])
+        self.require_type(states, "int16")
+        self.require(all(x.shape == (batch, size) for x in states), "its states must be [N, H]")
+        rows, total = self.gates * size, np.zeros(1)
+        for projection, source in zip(
+            (self.from_input, self.from_hidden), self.inputs, strict=False
+        ):
+            self.require_array("weights", projection.weights, "int8", [rows, source.shape[-1]])
+            self.require_array("bias", projection.bias, "int32", [rows])
+            largest = largest_sums(projection.weights, projection.bias, source)
+            self.require_rescale(projection.rescale, largest, rows)
+            total = total + largest * projection.rescale.factor
+        self.require((total <= INT32_MAX).all(), "its gates can overflow 32 bits")
+        self.require_finish(2**15)
 
     def step(self, from_input: Array, from_hidden: Array, states: list[Array]) -> list[Array]:
         raise NotImplementedError
@@ -70,6 +95,9 @@ class Recurrent(Rescaling):
 class Lstm(Recurrent):
     """States are hidden and cell. `to_hidden` and `to_cell` start from Q30."""
 
+    gates = 4
+    state_count = 2
+
     to_cell: Rescale
     from_cell: Rescale  # to Q12
 
@@ -84,6 +112,9 @@ class Lstm(Recurrent):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gru(Recurrent):
     """The one state is hidden. `to_hidden` starts from Q15."""
+
+    gates = 3
+    state_count = 1
 
     def step(self, from_input: Array, from_hidden: Array, states: list[Array]) -> list[Array]:
         reset, update, _ = np.split(from_input + from_hidden, 3, axis=-1)

@@ -5,20 +5,57 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.ir.ops.base import Rescaling, exact_matmul
-from mcu_core.ir.ops.window import Window
+from mcu_core.ir.ops.base import Op, Rescaling, exact_matmul
+from mcu_core.ir.ops.window import Window, require_valid_steps, require_window
+from mcu_core.ir.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Weighted(Rescaling):
-    """Sums `(input - zero_point) * weight` and the bias. Weights are int8 within -127..127."""
+    """Sums `(input - zero_point) * weight` and the bias.
+
+    Weights are int8. With `weight_bits=4` they lie within -8..7, so that a kernel may pack them.
+    """
 
     weights: Array = field(repr=False)
     bias: Array = field(repr=False)  # int32, one for each output channel
+    weight_bits: int = 8
 
     @property
     def macs(self) -> int:
         return self.output.size * (self.weights.size // self.output.shape[-1])
+
+    def require_filters(self, filters: Array) -> None:
+        """For `check`, given the weights with a row for each output channel."""
+        self.require_type((self.input, self.output), "int8")
+        self.require_array("bias", self.bias, "int32", [len(filters)])
+        self.require(self.weight_bits in (4, 8), "its weights must have 4 or 8 bits")
+        half = 1 << (self.weight_bits - 1)
+        self.require(
+            -half <= int(filters.min()) and int(filters.max()) < half,
+            f"its weights must fit {self.weight_bits} bits",
+        )
+        self.require_finish(largest_sums(filters, self.bias, self.input))
+
+
+def largest_sums(filters: Array, bias: Array, source: Tensor) -> Array:
+    """For each row of `filters`, the largest size of `filter . (input - zero_point) + bias`."""
+    axes = tuple(range(1, filters.ndim))
+    positive = np.maximum(filters, 0).sum(axes, np.int64)
+    negative = np.minimum(filters, 0).sum(axes, np.int64)
+    low, high = (limit - source.zero_point for limit in source.limits)
+    ends = (positive * high + negative * low + bias, positive * low + negative * high + bias)
+    return np.asarray(np.maximum(np.abs(ends[0]), np.abs(ends[1])))
+
+
+def require_grouped(op: Op, weights: Array, window: Window, groups: int) -> None:
+    """For the `check` of a convolution with weights [O, H, W, I / groups]."""
+    inputs, outputs = op.input.shape[-1], op.output.shape[-1]
+    op.require(
+        groups >= 1 and inputs % groups == outputs % groups == 0,
+        "its groups must divide its channels",
+    )
+    op.require_array("weights", weights, "int8", [outputs, *window.size, inputs // groups])
 
 
 def _grouped_product(pixels: Array, weights: Array, groups: int) -> Array:
@@ -34,6 +71,11 @@ class Conv2d(Weighted):
 
     window: Window
     groups: int = 1
+
+    def check(self) -> None:
+        require_window(self, self.window, len(self.weights))
+        require_grouped(self, self.weights, self.window, self.groups)
+        self.require_filters(self.weights)
 
     def compute(self, *inputs: Array) -> Array:
         total = self.bias.astype(np.int64)
@@ -51,6 +93,12 @@ class DepthwiseConv2d(Weighted):
     @property
     def depth_multiplier(self) -> int:
         return self.output.shape[-1] // self.input.shape[-1]
+
+    def check(self) -> None:
+        channels = self.input.shape[-1] * self.depth_multiplier
+        require_window(self, self.window, channels)
+        self.require_array("weights", self.weights, "int8", [*self.window.size, channels])
+        self.require_filters(self.weights.transpose(2, 0, 1))
 
     def compute(self, *inputs: Array) -> Array:
         image = np.repeat(inputs[0] - self.input.zero_point, self.depth_multiplier, axis=-1)
@@ -75,6 +123,12 @@ class TransposeConv2d(Weighted):
     def macs(self) -> int:
         return self.input.size // self.input.shape[-1] * self.weights.size
 
+    def check(self) -> None:
+        require_valid_steps(self, self.window)
+        self.require(self.input.shape[0] == self.output.shape[0], "it must keep the batch")
+        require_grouped(self, self.weights, self.window, self.groups)
+        self.require_filters(self.weights)
+
     def compute(self, *inputs: Array) -> Array:
         image = inputs[0] - self.input.zero_point
         batch, height, width, channels = self.output.shape
@@ -93,6 +147,15 @@ class TransposeConv2d(Weighted):
 class Linear(Weighted):
     """[..., I] to [..., O], with weights [O, I]."""
 
+    row_by_row = True
+
+    def check(self) -> None:
+        self.require_tensors(1)
+        *rows, depth = self.input.shape
+        self.require_output_shape([*rows, len(self.weights)])
+        self.require_array("weights", self.weights, "int8", [len(self.weights), depth])
+        self.require_filters(self.weights)
+
     def compute(self, *inputs: Array) -> Array:
         centred = inputs[0] - self.input.zero_point
         return self.finish(exact_matmul(centred, self.weights.T) + self.bias)
@@ -105,6 +168,16 @@ class Matmul(Rescaling):
     @property
     def macs(self) -> int:
         return self.output.size * self.input.shape[-1]
+
+    def check(self) -> None:
+        self.require_tensors(2, rank=3)
+        self.require_type((*self.inputs, self.output), "int8")
+        left, right = self.inputs
+        self.require(right.shape[2:] == left.shape[2:], "its inputs must end in one axis, K")
+        batches = {left.shape[0], right.shape[0]}
+        self.require(len(batches - {1}) <= 1, "its batches must be equal, or one of them 1")
+        self.require_output_shape([max(batches), left.shape[1], right.shape[1]])
+        self.require_finish(left.shape[2] * left.reach * right.reach)
 
     def compute(self, *inputs: Array) -> Array:
         left, right = (x - t.zero_point for x, t in zip(inputs, self.inputs, strict=True))

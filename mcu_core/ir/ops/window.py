@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcu_core.base.arrays import Array
+from mcu_core.ir.ops.base import Op
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ class Window:
             (width + left + right - self.extent[1]) // self.stride[1] + 1,
         )
 
+    def always_meets(self, height: int, width: int) -> bool:
+        """Whether the window covers some of the image at every output."""
+        for axis, (size, count) in enumerate(
+            zip((height, width), self.output_size(height, width), strict=True)
+        ):
+            starts = np.arange(count) * self.stride[axis] - self.padding[2 * axis]
+            places = np.add.outer(starts, np.arange(self.size[axis]) * self.dilation[axis])
+            if not ((places >= 0) & (places < size)).any(axis=1).all():
+                return False
+        return True
+
     def taps(self, image: Array, fill: int) -> Iterator[tuple[int, int, Array]]:
         """For each position in the window, the input pixel that it covers at every output."""
         top, bottom, left, right = self.padding
@@ -39,3 +51,17 @@ class Window:
             y, x = row * self.dilation[0], column * self.dilation[1]
             strided = padded[:, y :: self.stride[0], x :: self.stride[1]]
             yield row, column, strided[:, :height, :width]
+
+
+def require_valid_steps(op: Op, window: Window) -> None:
+    op.require_tensors(1, rank=4)
+    steps = (*window.size, *window.stride, *window.dilation)
+    op.require(min(steps) >= 1, "its window's size, stride and dilation must be at least 1")
+    op.require(min(window.padding) >= 0, "its padding must not be negative")
+
+
+def require_window(op: Op, window: Window, channels: int) -> None:
+    """For the `check` of an NHWC operator whose output has a pixel for each place of the window."""
+    require_valid_steps(op, window)
+    batch, height, width, _ = op.input.shape
+    op.require_output_shape([batch, *window.output_size(height, width), channels])
