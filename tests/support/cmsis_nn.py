@@ -7,9 +7,9 @@ import pytest
 
 from mcu_core import ir
 from mcu_core.base.errors import MissingToolError
+from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of
 from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw, sample_operators
-from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 from mcu_cortex_m.cmsis_nn.pte import serialize_pte
 from mcu_simulators.firmware.cmsis_nn import find_cmsis_nn

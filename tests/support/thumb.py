@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
+from mcu_core.ir.random.elementwise import add_of
 from mcu_core.testing.kernels import check_kernels
-from mcu_core.testing.kernels.elementwise import add_of
 from mcu_cortex_m.kernels.thumb.plugin import DspKernels, Thumb2Kernels
 from tests.support.firmware import build_of
 

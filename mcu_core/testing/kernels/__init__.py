@@ -1,7 +1,7 @@
 """Tests of single kernels on a simulator, without the PyTorch front end."""
 
+from mcu_core.ir.random.draw import Draw
 from mcu_core.testing.kernels.check import KernelReport, PortableKernels, check_graph, check_kernels
-from mcu_core.testing.kernels.draw import Draw
 from mcu_core.testing.kernels.strategies import KINDS, operators, sample_operators
 
 __all__ = [

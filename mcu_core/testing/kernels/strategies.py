@@ -6,8 +6,8 @@ from random import Random
 from hypothesis import strategies
 
 from mcu_core.ir import Op
-from mcu_core.testing.kernels import elementwise, spatial, weighted
-from mcu_core.testing.kernels.draw import Draw
+from mcu_core.ir.random import elementwise, spatial, weighted
+from mcu_core.ir.random.draw import Draw
 
 # Reshape is absent because it has no kernel.
 _BUILDERS: dict[str, Callable[[Draw], Op]] = {

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from mcu_core import ir
+from mcu_core.ir.random.weighted import conv2d_of
 from mcu_core.testing.kernels import (
     KINDS,
     Draw,
@@ -14,7 +15,6 @@ from mcu_core.testing.kernels import (
     operators,
     sample_operators,
 )
-from mcu_core.testing.kernels.weighted import conv2d_of
 from tests.support.firmware import build_of
 
 

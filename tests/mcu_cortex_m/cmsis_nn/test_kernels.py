@@ -5,9 +5,9 @@ import pytest
 from mcu_core import ir
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.compiler.pipeline import build_graph
+from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw, check_graph, check_kernels
-from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
 from mcu_cortex_m.cmsis_nn.kernels import CmsisNnKernels
 from tests.support.cmsis_nn import (

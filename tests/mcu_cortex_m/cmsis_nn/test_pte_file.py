@@ -9,8 +9,8 @@ import pytest
 from mcu_core import ir
 from mcu_core.base.errors import SimulationError
 from mcu_core.compiler.pipeline import build_graph
+from mcu_core.ir.random.weighted import linear_of
 from mcu_core.testing.kernels import Draw
-from mcu_core.testing.kernels.weighted import linear_of
 from mcu_simulators.pte.program import CallKernel, slots_in
 from tests.support.cmsis_nn import graph_of, open_pte, random_inputs, sample
 

@@ -8,8 +8,8 @@ import pytest
 from mcu_core import ir
 from mcu_core.base.errors import ModelError
 from mcu_core.ir.ops import recurrent
+from mcu_core.ir.random.weighted import conv2d_of
 from mcu_core.testing.kernels import KINDS, Draw
-from mcu_core.testing.kernels.weighted import conv2d_of
 from tests.support.cmsis_nn import EDGES, graph_of, open_pte, random_inputs, sample
 
 ALWAYS_FLOAT = {"lstm", "gru", "log_softmax", "layer_norm", "resample"}

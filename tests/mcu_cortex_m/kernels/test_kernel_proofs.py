@@ -9,8 +9,8 @@ from mcu_core import ir
 from mcu_core.ir.analysis.bounds import Requantization, accumulator_bounds, affine_sum
 from mcu_core.ir.analysis.geometry import Axis, Geometry
 from mcu_core.ir.fixed_point import wrap32
+from mcu_core.ir.random.weighted import linear_of
 from mcu_core.testing.kernels import Draw, sample_operators
-from mcu_core.testing.kernels.weighted import linear_of
 from mcu_cortex_m.kernels.assembly import Assembly
 
 

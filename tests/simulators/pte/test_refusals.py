@@ -9,8 +9,8 @@ from executorch.exir._serialize._program import deserialize_pte_binary, serializ
 
 from mcu_core import ir
 from mcu_core.base.errors import SimulationError
+from mcu_core.ir.random.weighted import conv2d_of, linear_of
 from mcu_core.testing.kernels import Draw
-from mcu_core.testing.kernels.weighted import conv2d_of, linear_of
 from mcu_simulators.pte.runner import PteRunner
 from tests.support.cmsis_nn import graph_of, open_pte, random_inputs
 

@@ -10,11 +10,11 @@ import pytest
 
 from mcu_core import ir
 from mcu_core.base.errors import SimulationError
+from mcu_core.ir.random.elementwise import add_of
+from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.stages.kernels import KernelContext
 from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw, check_kernels, sample_operators
-from mcu_core.testing.kernels.elementwise import add_of
-from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_cortex_m.kernels.helium import vectors
 from mcu_cortex_m.kernels.helium.generators import GENERATORS
 from mcu_cortex_m.kernels.helium.plugin import HeliumKernels

@@ -8,8 +8,8 @@ import pytest
 
 from mcu_core import ir
 from mcu_core.compiler.pipeline import build_graph
+from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.testing.kernels import Draw
-from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from tests.support.firmware import build_of
 from tests.support.thumb import like_trained, on_both_cores, pool, same, transpose
 

@@ -1,8 +1,8 @@
 """Shapes that random operators are too small for: long loops, and offsets past an immediate."""
 
 from mcu_core import ir
+from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.testing.kernels import Draw
-from mcu_core.testing.kernels.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from tests.support.thumb import (
     check,
     for_speed_and_size,

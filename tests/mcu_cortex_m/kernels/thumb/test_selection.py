@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
+from mcu_core.ir.random.weighted import depthwise_conv2d_of, linear_of
 from mcu_core.stages.kernels import KernelContext
 from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import Draw
-from mcu_core.testing.kernels.weighted import depthwise_conv2d_of, linear_of
 from mcu_cortex_m.kernels.thumb import selection
 from tests.support.thumb import check, same
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mcu_core import ir
+from mcu_core.ir.random.elementwise import add_of
+from mcu_core.ir.random.weighted import depthwise_conv2d_of, linear_of
 from mcu_core.testing.kernels import Draw
-from mcu_core.testing.kernels.elementwise import add_of
-from mcu_core.testing.kernels.weighted import depthwise_conv2d_of, linear_of
 from mcu_cortex_m.kernels.thumb.elementwise import (
     AffineAdder,
     ComputedAdder,

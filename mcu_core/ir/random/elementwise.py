@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.testing.kernels.draw import Draw
+from mcu_core.ir.random.draw import Draw
 
 
 def _dtype(draw: Draw) -> str:

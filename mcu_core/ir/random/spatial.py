@@ -7,7 +7,7 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.base.arrays import Array
-from mcu_core.testing.kernels.draw import Draw
+from mcu_core.ir.random.draw import Draw
 
 
 def _pool(draw: Draw, dilated: bool) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.base.arrays import Array
-from mcu_core.testing.kernels.draw import Draw
-from mcu_core.testing.kernels.elementwise import add_of
+from mcu_core.ir.random.draw import Draw
+from mcu_core.ir.random.elementwise import add_of
 
 
 def _fields(draw: Draw, x: ir.Tensor, y: ir.Tensor, weights: Array, by_output: Array) -> Any:

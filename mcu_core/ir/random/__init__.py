@@ -1,0 +1,1 @@
+"""Random operators with awkward sizes and extreme values, for testing kernels."""
