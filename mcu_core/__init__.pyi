@@ -8,6 +8,7 @@ from .evaluators.run import evaluate
 from .evaluators.trial import Trial
 from .model.artifacts import Artifact, Fallback
 from .model.memory_format import TensorSpec
+from .model.stream import Stream
 from .model.targets import Board, Target, Toolchain
 from .quantizer.qat import prepare_qat
 from .results.accuracy import AccuracyResult, AccuracyResults
@@ -23,7 +24,11 @@ from .stages.backend import Backend
 from .stages.context import Context
 from .stages.evaluator import Evaluation, Evaluator
 from .stages.hooks import hookimpl
+from .stages.importer import Importer, ImportRequest
 from .stages.kernels import Kernel, KernelContext, KernelLibrary
+from .stages.operator import Lowering, Operator, OperatorCase
+from .stages.passes import Pass
+from .stages.quantizer import Quantizer
 from .stages.simulation import LayerProfile, Profile, Runner, Simulator, Tool
 
 __all__ = [
@@ -38,23 +43,31 @@ __all__ = [
     "Evaluation",
     "Evaluator",
     "Fallback",
+    "ImportRequest",
+    "Importer",
     "IntegerBackend",
     "IterationResult",
     "Kernel",
     "KernelContext",
     "KernelLibrary",
     "LayerProfile",
+    "Lowering",
     "McuError",
     "McuWarning",
     "Metric",
     "ModelError",
+    "Operator",
+    "OperatorCase",
+    "Pass",
     "Pipeline",
     "Profile",
+    "Quantizer",
     "ResultWriter",
     "RunResults",
     "Runner",
     "Simulator",
     "Steps",
+    "Stream",
     "Target",
     "TensorSpec",
     "Tolerance",

@@ -22,7 +22,7 @@ from mcu_core.fx.builder import (
     merged_origin,
     name_of,
 )
-from mcu_core.quantizer.checking import check_quantized
+from mcu_core.quantizer.checking import check_decomposed
 from mcu_core.stages.context import Context
 from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 from mcu_ethos_u.marks import ACCUMULATES
@@ -57,7 +57,7 @@ def quantize(program: FloatProgram, calibration: Calibration, context: Context) 
     _drop_idle_clamps(module)
     _label_steps(module)
     quantized = SampledProgram(module, program.signature, program.states, samples)
-    check_quantized(program, program, quantized, calibration, context)
+    check_decomposed(program, program, calibration)
     return quantized
 
 

@@ -18,6 +18,10 @@ class ModelError(McuError):
     """The model cannot be compiled as it is."""
 
 
+class AccuracyError(McuError):
+    """With the option `strict`, the build is too far from the float model."""
+
+
 class DataError(McuError):
     """Input, calibration or result data is unreadable or does not fit the model."""
 

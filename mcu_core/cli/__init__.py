@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from mcu_core.base.errors import McuError, McuWarning
+from mcu_core.base.errors import AccuracyError, McuError, McuWarning
 from mcu_core.base.upstream_logs import is_verbose
 from mcu_core.cli import about, checking, comparing, compiling, conformance, demo, running
 from mcu_core.cli.arguments import Verbose
@@ -18,9 +18,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 @app.callback()
 def _root(verbose: Verbose = False) -> None:
-    """PyTorch models as fast, verified int8 code for Cortex-M and Ethos-U.
+    """Neural networks as fast, verified integer code for Cortex-M and Ethos-U.
 
-    Exit status: 0 fine, 1 a check failed, 2 bad input or a missing tool.
+    Exit status: 0 fine, 1 a check failed, 2 bad input or a missing tool, 3 a fault in mcuflow.
     """
 
 
@@ -54,7 +54,7 @@ def run_command(arguments: Sequence[str]) -> int:
                 traceback.print_exc()
             if isinstance(error, McuError | OSError):
                 tell("error", str(error))
-                return 2
+                return 1 if isinstance(error, AccuracyError) else 2
             cause = f"{type(error).__name__}: {error}"
             tell("error", f"mcuflow itself failed ({cause}). Please report it, with --verbose.")
             return 3

@@ -13,9 +13,11 @@ _PACKAGES = ("mcuflow", "torch", "torchao", "executorch", "tosa-tools", "ethos-u
 
 
 def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
-    """List targets, backends, kernel libraries, simulators and evaluators, with their options."""
+    """List the targets, backends, passes and other plugins, with their options."""
     from mcu_core.base.options import NoOptions, describe_options
-    from mcu_core.stages.registry import registry
+    from mcu_core.compiler.integer_backend import IntegerBackend
+    from mcu_core.stages.context import CompileOptions
+    from mcu_core.stages.registry import KINDS, registry
 
     known = registry()
     targets = [
@@ -37,17 +39,25 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
             }
             for name, item in getattr(known, kind).items()
         ]
-        for kind in ("backends", "kernel_libraries", "simulators", "evaluators")
+        for kind in KINDS[1:]
     }
+    shared = [each.name for each in known.passes.by_priority()]
+    for listed, backend in zip(plugins["backends"], known.backends.values(), strict=True):
+        listed["options"] += describe_options(CompileOptions)
+        if isinstance(backend, IntegerBackend):
+            listed["passes"] = [*shared, *(each.name for each in backend.graph_passes)]
     if as_json:
         output.print_json({"targets": targets, **plugins, "failed_plugins": known.failures})
         return
     rows = ((t["name"], ", ".join(t["backends"]), t["description"]) for t in targets)
     output.table(("name", "backends", "description"), rows, "Targets")
+    operators = ", ".join(sorted(item["name"] for item in plugins.pop("operators")))
     for kind, items in plugins.items():
         lines = []
         for item in items:
             lines.append((item["name"], item["description"]))
+            if "passes" in item:
+                lines.append(("  passes, in order", ", ".join(item["passes"])))
             for option in item["options"]:
                 choices = (
                     f" ({', '.join(map(str, option['choices']))})" if option["choices"] else ""
@@ -56,6 +66,7 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
         output.table(
             ("name and options", "description"), lines, kind.replace("_", " ").capitalize()
         )
+    output.facts([("Integer operators", operators)])
 
 
 def doctor(as_json: Json = False, verbose: Verbose = False) -> None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mcu_core.base.errors import McuError
 from mcu_core.base.upstream_logs import VERBOSE
+from mcu_core.model.stream import Stream
 
 if TYPE_CHECKING:
     from mcu_core.data.dataset import Dataset
@@ -52,6 +55,24 @@ def key_values(pairs: Sequence[str] | None) -> dict[str, str]:
         if "=" not in pair:
             raise McuError(f"The option '{pair}' has no value. Write it as KEY=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def parse_numbers(pairs: Sequence[str] | None) -> dict[str, Any]:
+    numbers = {}
+    for name, text in key_values(pairs).items():
+        try:
+            numbers[name] = json.loads(text)
+        except ValueError:
+            raise McuError(f"The constant '{name}' must be a number, not '{text}'.") from None
+    return numbers
+
+
+def parse_stream(text: str | None) -> Stream | None:
+    if text is None:
+        return None
+    if not (parts := re.fullmatch(r"(-?\d+):(\d+)", text)):
+        raise McuError(f"--stream must be AXIS:HOP, as in 2:4, not '{text}'.")
+    return Stream(int(parts[1]), int(parts[2]))
 
 
 def open_data(

@@ -9,7 +9,16 @@ import typer
 
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.cli import output
-from mcu_core.cli.arguments import DATA, Json, Options, Preprocess, Verbose, key_values
+from mcu_core.cli.arguments import (
+    DATA,
+    Json,
+    Options,
+    Preprocess,
+    Verbose,
+    key_values,
+    parse_numbers,
+    parse_stream,
+)
 
 if TYPE_CHECKING:
     from mcu_core.compiler.pipeline import Pipeline
@@ -17,7 +26,10 @@ if TYPE_CHECKING:
 
 
 def compile_model(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A .pt2, or file.py:function.")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A .tflite, .onnx or .pt2 file, or file.py:function."),
+    ],
     target: Annotated[str, typer.Option(help="See `mcu list`.")],
     out: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The build's folder.")],
     calibration: Annotated[
@@ -32,17 +44,38 @@ def compile_model(
     preprocess: Preprocess = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="IN=OUT", help="Keep an output as state, and feed it to this input."),
+    ] = None,
+    constant: Annotated[
+        list[str] | None,
+        typer.Option(metavar="IN=VALUE", help="Fix an input of a file to a number."),
+    ] = None,
+    stream: Annotated[
+        str | None,
+        typer.Option(metavar="AXIS:HOP", help="Take HOP new frames a call, not a window."),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if the build is inaccurate.")
+    ] = False,
+    dump_graphs: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the integer graph after each pass.")
+    ] = None,
 ) -> None:
     """Compile a model into a build's folder."""
     from mcu_core.base.errors import McuError, warn
     from mcu_core.cli.model_files import load_model
-    from mcu_core.compiler.pipeline import Pipeline, configure
+    from mcu_core.compiler.configuration import configure
+    from mcu_core.compiler.pipeline import Pipeline
     from mcu_core.data.dataset import Dataset
     from mcu_core.data.sources import open_source
     from mcu_core.storage.builds import check_destination
 
     # Everything that can be refused without torch is refused first.
-    options = key_values(option)
+    flags = {"strict": strict, "dump_graphs": dump_graphs}
+    options = key_values(option) | {key: value for key, value in flags.items() if value}
+    window, constants = parse_stream(stream), parse_numbers(constant)
     configure(target, backend, name, options)
     check_destination(out)
     source = open_source(calibration, warn) if calibration else None
@@ -53,16 +86,26 @@ def compile_model(
 
     with output.progress("Loading the model", None), upstream_logs_hidden():
         module, example = load_model(model)
-        if example is None:
+        if example is None and not isinstance(module, Path):
             if source is None:
                 raise McuError("Pass --calibration DATA, with 100 or more typical inputs.")
             from mcu_core.data.example import example_from
 
             example = example_from(source, module, preprocess)
-    if channels_last:
+    if channels_last and example is not None:
         example = _channels_last(example)
     pipeline = Pipeline(
-        module, example, target, samples() if source else None, backend, name, options
+        module,
+        example,
+        target,
+        samples() if source else None,
+        backend,
+        name,
+        options,
+        state=key_values(state),
+        constants=constants,
+        stream=window,
+        channels_last=channels_last,
     )
     build = build_with_progress(pipeline)
     build.save(out)
@@ -85,14 +128,8 @@ def _channels_last(example: Any) -> Any:
 
 
 def build_with_progress(pipeline: Pipeline) -> Build:
-    with output.progress("Exporting", 4) as advance:
-        for stage, following in (
-            ("prepared", "Quantizing"),
-            ("quantized", "Lowering"),
-            ("lowered", "Generating code"),
-        ):
-            getattr(pipeline, stage)
-            advance(following)
+    with output.tasks() as show:
+        pipeline.context.diagnostics.on_progress = show
         return pipeline.build
 
 
@@ -108,6 +145,7 @@ def _describe(build: Build, folder: Path) -> dict[str, Any]:
         "artifacts": {artifact.kind: list(artifact.files) for artifact in build.artifacts},
         "fallbacks": build.fallbacks,
         "warnings": build.warnings,
+        "findings": build.findings,
     }
 
 
@@ -134,6 +172,7 @@ def _summarise(build: Build, folder: Path) -> None:
         ((each.artifact, each.operator, each.reason, each.source) for each in build.fallbacks),
         "In float, or off the NPU",
     )
+    output.findings(build.findings)
     paths = (path for artifact in build.artifacts for path in artifact.files)
     entries = dict.fromkeys("".join(path.partition("/")[:2]) for path in paths)
     output.facts([("fallbacks", len(build.fallbacks) or "none"), (str(folder), " ".join(entries))])

@@ -30,7 +30,7 @@ def demo(
 ) -> None:
     """Train a digit classifier, compile it, and run its test set on an emulated core."""
     from mcu_core import McuError, Pipeline, evaluate
-    from mcu_core.compiler.pipeline import configure
+    from mcu_core.compiler.configuration import configure
 
     configure(target, None, "model", None)
     with upstream_logs_hidden():

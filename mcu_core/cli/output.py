@@ -1,6 +1,6 @@
 """What the commands print. Results go to stdout, and everything else to stderr."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -78,14 +78,32 @@ def facts(rows: Iterable[tuple[str, Any]]) -> None:
         say(f"  {label:<{width}}  {cell(value)}")
 
 
-@contextmanager
-def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal. Call the result after each step, perhaps with the next one's name."""
+def findings(tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    for title, rows in tables.items():
+        headers = list(dict.fromkeys(key for row in rows for key in row))
+        table(headers, ([row.get(key) for key in headers] for row in rows), title)
+
+
+def _bar() -> Progress:
     console = _console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextmanager
+def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """A bar on a terminal. Call the result after each step, perhaps with the next one's name."""
+    with _bar() as bar:
         task = bar.add_task(description, total=total)
         yield lambda name=None: bar.update(task, advance=1, description=name)
+
+
+@contextmanager
+def tasks() -> Iterator[Callable[[str, int, int], None]]:
+    """One bar for several tasks in turn. Call the result with a name, a count and a total."""
+    with _bar() as bar:
+        task = bar.add_task("", total=None)
+        yield lambda name, done, total: bar.update(
+            task, description=name, completed=done, total=total
+        )

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from mcu_core.base.arrays import Calibration
-from mcu_core.base.errors import McuError
-from mcu_core.base.options import parse_options
+from mcu_core.base.errors import ModelError
 from mcu_core.base.upstream_logs import upstream_logs_hidden
+from mcu_core.compiler.accuracy_check import check_accuracy
+from mcu_core.compiler.configuration import configure
+from mcu_core.compiler.graph_passes import run_passes
+from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.data.calibration import read_calibration
+from mcu_core.frontend.model_files import importer_for, open_model
+from mcu_core.frontend.tied_state import tie_state
+from mcu_core.ir import Graph
 from mcu_core.model.artifacts import Artifact
-from mcu_core.model.signature import Signature, Structure, is_tensor
+from mcu_core.model.signature import Signature, is_tensor
+from mcu_core.model.stream import Stream
 from mcu_core.model.targets import Target
 from mcu_core.runtime.build import Build
 from mcu_core.stages.backend import Backend
 from mcu_core.stages.context import Context
-from mcu_core.stages.registry import registry
+from mcu_core.stages.importer import ImportRequest
 
 if TYPE_CHECKING:
-    from mcu_core.ir import Graph
     from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 
 T = TypeVar("T")
@@ -31,23 +38,159 @@ T = TypeVar("T")
 _CHECKED_SAMPLES = 4
 
 
-def configure(
+class Pipeline:
+    """The stages of one compile. Each runs when its result is first read.
+
+    `prepared`, `quantized` and `lowered` can be printed, counted and run on the host. An integer
+    file has only `lowered`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        example_inputs: Any = None,
+        target: str | Target = "cortex-m55",
+        calibration: Iterable[Any] | None = None,
+        backend: str | Backend[Any] | None = None,
+        name: str = "model",
+        options: Mapping[str, Any] | None = None,
+        *,
+        state: Mapping[str, str] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        stream: Stream | None = None,
+        channels_last: bool = False,
+    ) -> None:
+        self.backend, self.context = configure(target, backend, name, options, stream)
+        self.model, examples = open_model(model, example_inputs)
+        single = is_tensor(examples) or not isinstance(examples, tuple | list)
+        given = None if examples is None else (examples,) if single else tuple(examples)
+        self.example_inputs: tuple[Any, ...] = given or ()
+        self._request = ImportRequest(given, state or {}, constants or {}, channels_last)
+        self._importer = importer_for(self.model)
+        self._samples = calibration
+
+    @cached_property
+    def _loaded(self) -> FloatProgram | Graph:
+        self.context.diagnostics.progress("Importing", 0, 1)
+        with upstream_logs_hidden():
+            return self._importer.load(self.model, self._request)
+
+    @cached_property
+    def imported(self) -> FloatProgram | Graph:
+        """What the importer made of the model, with its state tied."""
+        return tie_state(self._loaded, self._request.state)
+
+    @property
+    def signature(self) -> Signature:
+        return self.imported.signature
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        return read_calibration(self._samples, self.signature, self.context.diagnostics)
+
+    @cached_property
+    def prepared(self) -> FloatProgram:
+        """The float graph, checked against the user's model."""
+        program, untied = self.imported, self._loaded
+        if isinstance(program, Graph) or isinstance(untied, Graph):
+            raise ModelError("This model is already in integers, and so has no float graph.")
+        with upstream_logs_hidden():
+            self._importer.check(self.model, untied, self._samples_to_check(untied.signature))
+        return program
+
+    def _samples_to_check(self, untied: Signature) -> Calibration:
+        """A few samples for the model as it was given, with zeros for any input tied to state."""
+        names = [spec.name for spec in self.signature.inputs]
+        samples = []
+        for sample in self.calibration[:_CHECKED_SAMPLES]:
+            given = dict(zip(names, sample, strict=True))
+            zeros = {s.name: np.zeros(s.physical_shape, s.dtype) for s in untied.inputs}
+            samples.append(tuple((zeros | given).values()))
+        if not samples and len(self.example_inputs) == len(untied.arguments.children):
+            samples.append(untied.physical_inputs(untied.logical_inputs(self.example_inputs)))
+        return samples
+
+    @cached_property
+    def quantized(self) -> QuantizedProgram:
+        return self._run("Quantizing", self.backend.quantize, self.prepared, self.calibration)
+
+    @cached_property
+    def lowered(self) -> Any:
+        if not isinstance(self.imported, Graph):
+            return self._run("Lowering", self.backend.passes, self.quantized)
+        if not isinstance(self.backend, IntegerBackend):
+            raise ModelError(
+                f"The backend '{self.backend.name}' has a quantizer of its own, and cannot take a "
+                "model that is already in integers. Give it the float model."
+            )
+        self.context = dataclasses.replace(self.context, keep_bytes=True)
+        return self._run("Optimising", self.backend.run_passes, self.imported)
+
+    @cached_property
+    def artifacts(self) -> tuple[Artifact, ...]:
+        lowered = self.lowered
+        samples = () if self.context.stream else self.calibration[:_CHECKED_SAMPLES]
+        self.context = dataclasses.replace(self.context, samples=samples)
+        return tuple(self._run("Generating code", self.backend.serialize, lowered))
+
+    def _run(self, task: str, stage: Callable[..., T], *arguments: Any) -> T:
+        self.context.diagnostics.progress(task, 0, 1)
+        with upstream_logs_hidden():
+            return stage(*arguments, self.context)
+
+    @cached_property
+    def build(self) -> Build:
+        if isinstance(self.imported, Graph):
+            return _assemble(self.backend, self.context, self.signature, self.artifacts)
+        from mcu_core.storage.torch_graphs import program_artifact
+
+        self._run("Checking", check_accuracy, self.prepared, self.lowered, self.calibration)
+        artifacts = [
+            *self.artifacts,
+            program_artifact("float", self.prepared),
+            program_artifact("quantized", self.quantized),
+        ]
+        return _assemble(self.backend, self.context, self.signature, artifacts)
+
+
+def compile(
+    model: Any,
+    example_inputs: Any = None,
+    target: str | Target = "cortex-m55",
+    calibration: Iterable[Any] | None = None,
+    backend: str | Backend[Any] | None = None,
+    name: str = "model",
+    options: Mapping[str, Any] | None = None,
+    *,
+    state: Mapping[str, str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    stream: Stream | None = None,
+) -> Build:
+    """Compiles a module, an exported program or a model file, and leaves it untouched.
+
+    `calibration` yields input tuples, or tensors for one input. A model that is already quantized
+    needs none, and a file with fixed shapes needs no example.
+
+    `state` maps an input's name to the output that feeds it: both leave the interface. `constants`
+    fixes inputs of a file to values. With `stream`, each call takes only the new frames.
+    """
+    arguments = (model, example_inputs, target, calibration, backend, name, options)
+    return Pipeline(*arguments, state=state, constants=constants, stream=stream).build
+
+
+def build_graph(
+    graph: Graph,
     target: str | Target,
-    backend: str | Backend[Any] | None,
-    name: str,
-    options: Mapping[str, Any] | None,
-) -> tuple[Backend[Any], Context]:
-    """Looks up and checks the arguments of a compile."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,47}", name):
-        raise McuError(
-            f"The name {name!r} cannot prefix C symbols. Start with a letter, and use at most "
-            "48 ASCII letters, digits and underscores."
-        )
-    known = registry()
-    core = target if isinstance(target, Target) else known.targets[target]
-    stages = backend if isinstance(backend, Backend) else known.backend_for(core, backend)
-    parsed = parse_options(stages.Options, options, stages.name)
-    return stages, Context(core, parsed, name, known.kernel_libraries_for(core))
+    backend: str | Backend[Any] | None = None,
+    name: str = "model",
+    options: Mapping[str, Any] | None = None,
+) -> Build:
+    """Serializes an integer graph as it is, after only the passes that the backend needs."""
+    stages, context = configure(target, backend, name, options)
+    needed = stages.graph_passes if isinstance(stages, IntegerBackend) else ()
+    artifacts = stages.serialize(run_passes(graph, needed, context), context)
+    signature = Signature.of_tensors(graph.input_specs, graph.output_specs, always_tuple=True)
+    return _assemble(stages, context, signature, artifacts)
 
 
 def _assemble(
@@ -63,117 +206,5 @@ def _assemble(
         artifacts=tuple(artifacts),
         simulators=tuple(backend.simulators),
         warnings=tuple(context.diagnostics.warnings),
+        findings=dict(context.diagnostics.findings),
     )
-
-
-class Pipeline:
-    """The stages of one compile. Each runs when its result is first read.
-
-    `prepared`, `quantized` and `lowered` can be printed, counted and run on the host.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        example_inputs: Any,
-        target: str | Target = "cortex-m55",
-        calibration: Iterable[Any] | None = None,
-        backend: str | Backend[Any] | None = None,
-        name: str = "model",
-        options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.backend, self.context = configure(target, backend, name, options)
-        self.model = model
-        single = is_tensor(example_inputs) or not isinstance(example_inputs, tuple | list)
-        self.example_inputs = (example_inputs,) if single else tuple(example_inputs)
-        self._samples = calibration
-
-    @cached_property
-    def _exported(self) -> FloatProgram:
-        with upstream_logs_hidden():
-            from mcu_core.frontend import prepare
-
-            return prepare(self.model, self.example_inputs)
-
-    @property
-    def signature(self) -> Signature:
-        return self._exported.signature
-
-    @cached_property
-    def calibration(self) -> Calibration:
-        return read_calibration(self._samples, self.signature, self.context.diagnostics)
-
-    @cached_property
-    def prepared(self) -> FloatProgram:
-        """The float graph, checked against the user's model."""
-        program, signature = self._exported, self.signature
-        samples = list(self.calibration[:_CHECKED_SAMPLES])
-        if not samples:
-            samples = [signature.physical_inputs(signature.logical_inputs(self.example_inputs))]
-        with upstream_logs_hidden():
-            from mcu_core.frontend import check_prepared
-
-            check_prepared(self.model, program, samples)
-        return program
-
-    @cached_property
-    def quantized(self) -> QuantizedProgram:
-        return self._run(self.backend.quantize, self.prepared, self.calibration)
-
-    @cached_property
-    def lowered(self) -> Any:
-        return self._run(self.backend.passes, self.quantized)
-
-    @cached_property
-    def artifacts(self) -> tuple[Artifact, ...]:
-        return tuple(self._run(self.backend.serialize, self.lowered))
-
-    def _run(self, stage: Callable[..., T], *arguments: Any) -> T:
-        with upstream_logs_hidden():
-            return stage(*arguments, self.context)
-
-    @cached_property
-    def build(self) -> Build:
-        from mcu_core.storage.torch_graphs import program_artifact
-
-        artifacts = [
-            *self.artifacts,
-            program_artifact("float", self.prepared),
-            program_artifact("quantized", self.quantized),
-        ]
-        return _assemble(self.backend, self.context, self.prepared.signature, artifacts)
-
-
-def compile(
-    model: Any,
-    example_inputs: Any,
-    target: str | Target = "cortex-m55",
-    calibration: Iterable[Any] | None = None,
-    backend: str | Backend[Any] | None = None,
-    name: str = "model",
-    options: Mapping[str, Any] | None = None,
-) -> Build:
-    """Compiles a module or exported program, and leaves it untouched.
-
-    `calibration` yields input tuples, or tensors for one input. Only a model from
-    quantization-aware training can do without it.
-    """
-    return Pipeline(model, example_inputs, target, calibration, backend, name, options).build
-
-
-def build_graph(
-    graph: Graph,
-    target: str | Target,
-    backend: str | Backend[Any] | None = None,
-    name: str = "model",
-    options: Mapping[str, Any] | None = None,
-) -> Build:
-    """Serializes an integer graph directly, without the PyTorch front end."""
-    stages, context = configure(target, backend, name, options)
-    graph.verify()
-    arguments, result = (
-        Structure("tuple", (Structure("tensor"),) * len(tensors))
-        for tensors in (graph.inputs, graph.outputs)
-    )
-    signature = Signature(graph.input_specs, graph.output_specs, arguments, result)
-    return _assemble(stages, context, signature, stages.serialize(graph, context))

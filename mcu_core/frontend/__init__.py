@@ -1,6 +1,8 @@
-"""From the user's model to a pure float graph, for every backend."""
+"""From the user's model to a pure float graph, for every backend.
 
-from mcu_core.frontend.checking import check_prepared
-from mcu_core.frontend.preparation import prepare
+Names load on first use, because an integer file is imported without torch.
+"""
 
-__all__ = ["check_prepared", "prepare"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

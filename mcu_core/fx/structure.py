@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from mcu_core.fx import upstream
 from mcu_core.fx.builder import arguments_of, constant_of, example_of, is_float, name_of
+from mcu_core.stages.registry import registry
 
 QUANTIZE = "quantized_decomposed::quantize_per_tensor"
 DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
@@ -34,7 +35,7 @@ JOINING = frozenset({"cat", "minimum", "maximum"})
 AVERAGING = frozenset({"mean", "avg_pool2d"})
 CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp", "clip", "clamp_min", "clamp_max"})
 # Operators that end by clamping, and so can take over a clamp that follows.
-CLAMPING = WEIGHTED | {"add", "sub", "mul", "addcmul", "matmul", "layer_norm", "sum"}
+_CLAMPING = WEIGHTED | {"add", "sub", "mul", "addcmul", "matmul", "sum"}
 
 _UNTAGGED_ELEMENTWISE = CLAMPS | {
     *("to", "celu", "elu", "gelu", "hardshrink", "hardsigmoid", "hardswish", "leaky_relu"),
@@ -43,6 +44,11 @@ _UNTAGGED_ELEMENTWISE = CLAMPS | {
     *("arctan", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh", "special_expit"),
     *("__and__", "__or__", "__xor__", QUANTIZE, DEQUANTIZE),
 }
+
+
+def ends_by_clamping(node: Node) -> bool:
+    lowering = registry().lowerings().get(name_of(node))
+    return name_of(node) in _CLAMPING or (lowering is not None and lowering.clamps)
 
 
 def is_elementwise(target: Any) -> bool:
@@ -117,8 +123,11 @@ def parameter_inputs(node: Node) -> list[Node]:
         chosen: Any = (args[0], args[2])
     elif name in RECURRENT:
         chosen = args[2]
+    elif name in WEIGHTED | {"prelu"}:
+        chosen = args[1:]
     else:
-        chosen = args[1:] if name in WEIGHTED | {"layer_norm", "prelu"} else ()
+        lowering = registry().lowerings().get(name)
+        chosen = [arguments_of(node)[i] for i in lowering.parameters] if lowering else ()
     return [x for x in chosen if isinstance(x, Node)]
 
 
@@ -153,7 +162,7 @@ class Structure:
             return node.all_input_nodes[0]
         if clamp_limits(node) is not None:
             before = node.all_input_nodes[0]
-            if name_of(before) in CLAMPING and before not in self.roots and len(before.users) == 1:
+            if ends_by_clamping(before) and before not in self.roots and len(before.users) == 1:
                 return before
         return node
 

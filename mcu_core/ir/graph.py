@@ -8,6 +8,7 @@ from mcu_core.base.arrays import Array, Step
 from mcu_core.ir.ops.base import GraphError, Op
 from mcu_core.ir.tensor import Tensor
 from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,10 @@ class Graph:
             )
 
         return cls(tuple(ops), tuple(inputs), tuple(outputs), specs(inputs), specs(outputs))
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.of_tensors(self.input_specs, self.output_specs)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor once, in order of first use."""
@@ -111,7 +116,7 @@ def _check_tensor(tensor: Tensor) -> None:
         fault = "must have an axis, and a value along each"
     elif not tensor.limits[0] <= tensor.zero_point <= tensor.limits[1]:
         fault = "has a zero point outside its type"
-    elif (data := tensor.data) is not None and (data.dtype, data.size) != (
+    elif (data := tensor.data) is not None and (data.dtype.name, data.size) != (
         tensor.dtype,
         tensor.size,
     ):

@@ -42,6 +42,10 @@ class Call:
     def shape(self) -> Shape:
         return shape_of(self.node)
 
+    def constant(self, position: int) -> Array:
+        """An argument that the lowering lists in its `parameters`."""
+        return array_of(self.args[position])
+
 
 def array_of(node: Node) -> Array:
     return constant_of(node).numpy()

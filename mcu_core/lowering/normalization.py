@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and layer norm."""
+"""Softmax and log-softmax."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.ir.grids import SOFTMAX_GRID, Grid
-from mcu_core.lowering.call import Call, array_of
+from mcu_core.lowering.call import Call
 from mcu_core.lowering.elementwise import lookup
 from mcu_core.lowering.emitter import Emitter, safe_rescale
 from mcu_core.lowering.views import View
@@ -55,25 +55,3 @@ def _exponential(call: Call, logarithms: View) -> View:
     grid = Grid.wide(1.25 * call.grid.range.magnitude)
     table = grid.quantize(np.exp(_LOGARITHMS.table_points()))
     return lookup(call.out, logarithms, table, grid)
-
-
-def layer_norm(call: Call) -> View:
-    _, (count,), weight, bias, epsilon = call.args[:5]
-    rows = call.out.rows(call.input, -1)
-    x = rows.tensor
-    gain, offset = (array_of(part).astype(np.float64)[rows.places] for part in (weight, bias))
-    # The accumulator is in steps of `unit` / 256: normal values are in Q12, and shifted by 4.
-    unit = max(np.abs(gain).max() / 32767, np.abs(offset).max() / 2**21, 1e-30)
-    bound = (math.sqrt(count) * np.abs(gain).max() + np.abs(offset).max()) / unit * 256
-    result = call.out.emit(
-        ir.LayerNorm,
-        [x],
-        x.shape,
-        call.grid,
-        gain=np.rint(gain / unit).astype(np.int16),
-        offset=np.rint(offset / unit * 256).astype(np.int32),
-        epsilon=min(max(round(epsilon * (count / x.scale) ** 2 * 2**16), 1), 2**60),
-        rescale=safe_rescale(unit / 256 / call.grid.scale, bound),
-        clamp=call.clamp,
-    )
-    return rows.same_layout(result)

@@ -1,7 +1,7 @@
 """Walks the quantized graph, and lowers what lies before each quantize node."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -30,7 +30,6 @@ from mcu_core.fx.structure import (
     clamp_limits,
 )
 from mcu_core.ir.grids import Grid
-from mcu_core.lowering import elementwise, movement, normalization, pooling, weighted
 from mcu_core.lowering.call import Call, array_of
 from mcu_core.lowering.chains import INDEX, clamp_steps, integer_grid, lower_chain
 from mcu_core.lowering.emitter import Emitter
@@ -40,39 +39,7 @@ from mcu_core.lowering.views import View
 from mcu_core.model.memory_format import TensorSpec, channels_last
 from mcu_core.quantizer.finishing import grid_of
 from mcu_core.stages.programs import QuantizedProgram
-
-_LOWERINGS: dict[str, Callable[[Call], View]] = {
-    "conv2d": weighted.conv2d,
-    "conv_transpose2d": weighted.conv_transpose2d,
-    "linear": weighted.linear,
-    "matmul": weighted.matmul,
-    "add": elementwise.add,
-    "sub": elementwise.add,
-    "mul": elementwise.mul,
-    "minimum": elementwise.extremum,
-    "maximum": elementwise.extremum,
-    "addcmul": elementwise.affine,
-    "prelu": elementwise.prelu,
-    "reshape": movement.reshape,
-    "permute": movement.permute,
-    "slice": movement.slice_,
-    "expand": movement.expand,
-    "index_select": movement.index_select,
-    "constant_pad_nd": movement.pad,
-    "cat": movement.cat,
-    "_to_copy": movement.cast,
-    "max_pool2d": pooling.max_pool,
-    "avg_pool2d": pooling.average_pool,
-    "adaptive_avg_pool2d": pooling.adaptive_average_pool,
-    "upsample_bilinear2d": pooling.bilinear,
-    "sum": pooling.sum_or_mean,
-    "mean": pooling.sum_or_mean,
-    "amax": pooling.amax,
-    "argmax": pooling.argmax,
-    "softmax": normalization.softmax,
-    "log_softmax": normalization.log_softmax,
-    "layer_norm": normalization.layer_norm,
-}
+from mcu_core.stages.registry import registry
 
 
 def lower_program(program: QuantizedProgram) -> ir.Graph:
@@ -222,7 +189,9 @@ class _Lowering:
             return lower_chain(self.out, chain, self.view(chain.source), grid)
         if node.target is operator.getitem:
             return self._sequence(node.all_input_nodes[0])[int(arguments_of(node)[1])]
-        return _LOWERINGS[name_of(node)](Call(self.out, node, self.view, result, clamp))
+        lower = registry().lowerings()[name_of(node)].lower
+        view: View = lower(Call(self.out, node, self.view, result, clamp))
+        return view
 
     def _sequence(self, layer: Node) -> list[View]:
         if layer not in self.sequences:

@@ -22,6 +22,8 @@ class BuildData:
     artifacts: tuple[Artifact, ...] = field(repr=False)
     simulators: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    # Tables of what the compile measured and decided, by title. Each row is a flat dict.
+    findings: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

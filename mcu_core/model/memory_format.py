@@ -42,11 +42,17 @@ def inverse(permutation: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
 
 
-def quantize(values: Array, scale: float, zero_point: int, dtype: str) -> Array:
-    """Rounds as torch's `quantize_per_tensor` does: in float32, halves to even."""
+def quantize(
+    values: Array, scale: float, zero_point: int, dtype: str, halves_away: bool = False
+) -> Array:
+    """Rounds in float32, as torch's `quantize_per_tensor` does or else as TFLite does."""
     limits = np.iinfo(dtype)
     with np.errstate(over="ignore"):
-        steps = np.rint(np.asarray(values, np.float32) * np.float32(1.0 / scale))
+        if halves_away:
+            exact = (np.asarray(values, np.float32) / np.float32(scale)).astype(np.float64)
+            steps = np.trunc(exact + np.copysign(0.5, exact))
+        else:
+            steps = np.rint(np.asarray(values, np.float32) * np.float32(1.0 / scale))
     shifted = steps.astype(np.float64) + zero_point
     return np.asarray(np.clip(shifted, limits.min, limits.max)).astype(dtype)
 
@@ -71,6 +77,10 @@ class TensorSpec:
     scale: float | None = None
     zero_point: int = 0
     grid: str | None = None  # the integer type that `scale` belongs to, if storage is float
+    # The model's own values are the stored integers, as in a .tflite file with int8 inputs.
+    as_stored: bool = False
+    # A float input is rounded as TFLite does it: divided by the scale, with halves away from zero.
+    halves_away: bool = False
 
     @property
     def physical_shape(self) -> Shape:
@@ -84,7 +94,7 @@ class TensorSpec:
     def value_range(self) -> tuple[float, float] | None:
         """The lowest and highest value on the quantization grid."""
         grid = self.storage if np.dtype(self.storage).kind != "f" else self.grid
-        if self.scale is None or grid is None:
+        if self.scale is None or grid is None or self.as_stored:
             return None
         limits = np.iinfo(grid)
         return (limits.min - self.zero_point) * self.scale, (
@@ -115,8 +125,8 @@ class TensorSpec:
         """The model's values in the storage type."""
         if np.dtype(self.storage).kind == "f":
             return values.astype(self.storage)
-        if self.scale is not None:
-            return quantize(values, self.scale, self.zero_point, self.storage)
+        if self.scale is not None and not self.as_stored:
+            return quantize(values, self.scale, self.zero_point, self.storage, self.halves_away)
         stored = values.astype(self.storage)
         if not np.array_equal(stored, values):
             raise DataError(f"'{self.name}' has values that do not fit {self.storage}.")
@@ -124,7 +134,7 @@ class TensorSpec:
 
     def decode(self, stored: Array) -> Array:
         """Stored values in the model's dtype."""
-        if self.scale is not None and np.dtype(self.storage).kind != "f":
+        if self.scale is not None and np.dtype(self.storage).kind != "f" and not self.as_stored:
             stored = dequantize(stored, self.scale, self.zero_point)
             if np.dtype(self.dtype).kind != "f":
                 stored = np.asarray(np.rint(stored))

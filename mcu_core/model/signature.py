@@ -75,6 +75,20 @@ class Structure:
         keyed = zip(self.keys or range(len(self.children)), self.children, strict=True)
         return [(key, *path) for key, child in keyed for path in child.paths()]
 
+    def without(self, positions: set[int], keep_container: bool = False) -> Structure:
+        """Less the tensors at these positions. A tuple that is left with one becomes that one."""
+        kept, first = [], 0
+        for key, child in zip(self.keys or range(len(self.children)), self.children, strict=True):
+            own = set(range(first, first := first + len(child.paths())))
+            if own.isdisjoint(positions):
+                kept.append((key, child))
+            elif not own <= positions:
+                kept.append((key, child.without({at - min(own) for at in positions & own})))
+        if len(kept) == 1 and self.kind in ("tuple", "list") and not keep_container:
+            return kept[0][1]
+        keys = tuple(key for key, _ in kept) if self.keys else ()
+        return dataclasses.replace(self, children=tuple(child for _, child in kept), keys=keys)
+
     def flatten(self, value: Any) -> list[Any]:
         """The tensors of a value, which must have this structure."""
         if self.kind == "tensor":
@@ -129,6 +143,18 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     arguments: Structure
     result: Structure
+
+    @classmethod
+    def of_tensors(
+        cls, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], always_tuple: bool = False
+    ) -> Signature:
+        """A file's signature: positional tensors in, and one tensor or a tuple of several out."""
+        tensor = Structure("tensor")
+        single = len(outputs) == 1 and not always_tuple
+        result = tensor if single else Structure("tuple", (tensor,) * len(outputs))
+        return cls(
+            tuple(inputs), tuple(outputs), Structure("tuple", (tensor,) * len(inputs)), result
+        )
 
     def logical_inputs(self, arguments: Sequence[Any]) -> list[Array]:
         """The arrays in one call's arguments."""

@@ -16,7 +16,7 @@ from mcu_core.fx.builder import set_source
 from mcu_core.fx.structure import Structure
 from mcu_core.ir.grids import Range
 from mcu_core.quantizer.calibration import run_calibration
-from mcu_core.quantizer.checking import check_quantized
+from mcu_core.quantizer.checking import check_decomposed
 from mcu_core.quantizer.finishing import finish
 from mcu_core.quantizer.observers import RangeObserver, Statistics
 from mcu_core.quantizer.options import CalibrationMethod
@@ -85,9 +85,8 @@ def quantize_program(
         narrow = {node.name: grid for node, grid in plan.narrow.items()}
         converted = convert_pt2e(observed, fold_quantize=False)
         module = finish(converted, narrow, options.per_channel_linear)
-    quantized = QuantizedProgram(module, program.signature, program.states)
-    check_quantized(program, decomposed, quantized, calibration, context)
-    return quantized
+    check_decomposed(program, decomposed, calibration)
+    return QuantizedProgram(module, program.signature, program.states)
 
 
 def _statistics(

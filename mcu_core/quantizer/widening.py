@@ -12,6 +12,7 @@ from mcu_core.fx.builder import constant_of, shape_of
 from mcu_core.fx.structure import JOINING, RECURRENT, SELECTING, Chain, Structure
 from mcu_core.ir.grids import Grid, fill_undefined
 from mcu_core.quantizer.ranges import evaluate
+from mcu_core.stages.registry import registry
 
 # The share of a result's spread that the rounding of one operand may cost.
 _TOO_NOISY = 0.04
@@ -41,11 +42,14 @@ def reads_wide(name: str, reader: Node, source: Node) -> bool:
         return source is not reader.args[0]
     if name in ("sum", "mean"):
         return math.prod(shape_of(source)) <= _LONGEST_WIDE_SUM * math.prod(shape_of(reader))
-    return name in _READS_WIDE
+    lowering = registry().lowerings().get(name)
+    return name in _READS_WIDE or (lowering is not None and lowering.reads_int16)
 
 
 def can_write_wide(structure: Structure, node: Node) -> bool:
     kind = structure.kind(node)
+    if (lowering := registry().lowerings().get(kind)) and lowering.writes_int16:
+        return True
     return kind in _WRITES_WIDE or (kind in RECURRENT and bool(node.args[1]))
 
 

@@ -73,9 +73,11 @@ class Session:
         stored = []
         for spec in self.runner.artifact.inputs:
             if spec.scale is not None:
-                values = (
-                    random.integers(-128, 128, spec.physical_shape) - spec.zero_point
-                ) * spec.scale
+                values: Array = random.integers(-128, 128, spec.physical_shape)
+                if spec.as_stored:
+                    values = values.astype(spec.storage)
+                else:
+                    values = (values - spec.zero_point) * spec.scale
             else:
                 values = np.zeros(spec.physical_shape)  # a valid index
             stored.append(spec.encode(np.asarray(values)))

@@ -10,14 +10,25 @@ from typing import Any, Generic, TypeVar
 import pluggy
 
 from mcu_core.base.errors import McuError, unknown_name, warn
+from mcu_core.ir.storage import allow_in_graphs
 from mcu_core.model.targets import Target
 from mcu_core.stages import hooks
 from mcu_core.stages.backend import Backend
 from mcu_core.stages.evaluator import Evaluator
+from mcu_core.stages.importer import Importer
 from mcu_core.stages.kernels import KernelLibrary
+from mcu_core.stages.operator import Lowering, Operator
+from mcu_core.stages.passes import Pass
+from mcu_core.stages.quantizer import Quantizer
 from mcu_core.stages.simulation import Simulator
 
 T = TypeVar("T")
+
+# Each is a catalogue of the registry, and has a hook named `mcu_<kind>`.
+KINDS = (
+    *("targets", "backends", "importers", "quantizers", "passes", "operators"),
+    *("kernel_libraries", "simulators", "evaluators"),
+)
 
 
 class Catalogue(Mapping[str, T], Generic[T]):
@@ -46,6 +57,11 @@ class Catalogue(Mapping[str, T], Generic[T]):
         ]
         raise McuError(unknown_name(self.kind, name, self._items) + "".join(failed))
 
+    def by_priority(self) -> list[T]:
+        """Highest first, and by name among equals."""
+        items: list[Any] = list(self._items.values())
+        return sorted(items, key=lambda item: (-item.priority, item.name))
+
     def __contains__(self, name: object) -> bool:
         return name in self._items
 
@@ -71,6 +87,11 @@ class Registry:
         )
         self.simulators = Catalogue[Simulator]("simulator", Simulator, self.failures)
         self.evaluators = Catalogue[Evaluator]("evaluator", Evaluator, self.failures)
+        self.importers = Catalogue[Importer]("importer", Importer, self.failures)
+        self.quantizers = Catalogue[Quantizer]("quantizer", Quantizer, self.failures)
+        self.operators = Catalogue[Operator]("operator", Operator, self.failures)
+        self.passes = Catalogue[Pass]("pass", Pass, self.failures)
+        self._lowerings: dict[str, Lowering] | None = None
         self._plugins: set[str] = set()
 
     def register(self, plugin: object, name: str) -> None:
@@ -91,6 +112,7 @@ class Registry:
             return
         for catalogue, item in contributions:
             catalogue.add(item, name)
+        self._lowerings = None
 
     def _contributions(self, plugin: object) -> list[tuple[Catalogue[Any], Any]]:
         # A manager for each plugin, so that one that fails halfway leaves nothing behind.
@@ -99,13 +121,15 @@ class Registry:
         manager.register(plugin)
         manager.check_pending()
         found = []
-        for kind in ("backends", "targets", "kernel_libraries", "simulators", "evaluators"):
+        for kind in KINDS:
             catalogue = getattr(self, kind)
             for items in getattr(manager.hook, f"mcu_{kind}")():
                 for item in items:
                     if not isinstance(item, catalogue.base) or not getattr(item, "name", None):
                         expected = catalogue.base.__name__
                         raise TypeError(f"mcu_{kind} gave {item!r}, not a named {expected} object")
+                    if isinstance(item, Operator):
+                        allow_in_graphs(item.op)
                     found.append((catalogue, item))
         return found
 
@@ -120,10 +144,24 @@ class Registry:
         return backend
 
     def kernel_libraries_for(self, target: Target) -> tuple[KernelLibrary, ...]:
-        fitting = [
-            library for library in self.kernel_libraries.values() if library.supports(target)
-        ]
-        return tuple(sorted(fitting, key=lambda library: (-library.priority, library.name)))
+        return tuple(each for each in self.kernel_libraries.by_priority() if each.supports(target))
+
+    def operators_by_name(self) -> list[Operator]:
+        return [self.operators[name] for name in sorted(self.operators)]
+
+    def lowerings(self) -> Mapping[str, Lowering]:
+        """By the name of the torch operator. This imports torch."""
+        if self._lowerings is None:
+            found: dict[str, Lowering] = {}
+            for operator in self.operators_by_name():
+                for lowering in operator.lowerings():
+                    if found.setdefault(lowering.name, lowering) is not lowering:
+                        raise McuError(
+                            f"'{operator.name}' and another operator both lower {lowering.name}. "
+                            "Uninstall the plugin that provides one of them."
+                        )
+            self._lowerings = found
+        return self._lowerings
 
 
 @cache

@@ -42,6 +42,7 @@ class Manifest(BaseModel):
     result: Structure
     simulators: tuple[str, ...]
     warnings: tuple[str, ...]
+    findings: dict[str, list[dict[str, Any]]] = {}
     target: Target
     artifacts: tuple[ArtifactRecord, ...]
 
@@ -68,6 +69,7 @@ class Manifest(BaseModel):
             result=build.signature.result,
             simulators=build.simulators,
             warnings=build.warnings,
+            findings=dict(build.findings),
             target=build.target,
             artifacts=tuple(records),
         )
@@ -126,6 +128,7 @@ class Manifest(BaseModel):
             artifacts=artifacts,
             simulators=self.simulators,
             warnings=self.warnings,
+            findings=self.findings,
         )
 
 

@@ -15,6 +15,7 @@ from mcu_core.base.origin import Origin, read_origin, write_origin
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.build_data import BuildData
 from mcu_core.stages.programs import StateBuffer, TorchProgram
+from mcu_core.stages.registry import registry
 
 _NAMESPACES = ("aten", "prims", "quantized_decomposed")
 _ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
@@ -49,9 +50,18 @@ def _decode(value: Any, nodes: dict[str, fx.Node]) -> Any:
     return constant
 
 
+def _is_allowed(name: str) -> bool:
+    """PyTorch's own operators that touch no file, and those that some plugin can compile."""
+    namespace, packet, *_ = [*name.split("."), ""]
+    if namespace in _NAMESPACES:
+        return packet not in ("from_file", "save")
+    custom, known = f"{namespace}::{packet}", registry()
+    return custom in known.lowerings() or any(custom in x.rules() for x in known.operators.values())
+
+
 def _operator_name(node: fx.Node) -> str:
     name = "getitem" if node.target is operator.getitem else str(node.target)
-    if node.op != "call_function" or name.split(".")[0] not in (*_NAMESPACES, "getitem"):
+    if node.op != "call_function" or not (name == "getitem" or _is_allowed(name)):
         where = read_origin(node.meta).line or node.name
         raise ModelError(
             f"The operator {name} ({where}) is not a standard PyTorch one. Replace it."
@@ -62,9 +72,9 @@ def _operator_name(node: fx.Node) -> str:
 def _operator(name: str) -> Any:
     if name == "getitem":
         return operator.getitem
+    if not _is_allowed(name):
+        raise ValueError(f"{name} is neither PyTorch's nor an installed plugin's")
     namespace, packet, overload = name.split(".")
-    if namespace not in _NAMESPACES or packet in ("from_file", "save"):
-        raise ValueError(f"{name} is not allowed in a saved graph")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 

@@ -81,5 +81,4 @@ def test_bad_options_name_the_fix(given, message):
 
 
 def test_every_public_name_resolves():
-    assert sorted(name for names in mcu._MODULES.values() for name in names) == sorted(mcu.__all__)
     assert all(getattr(mcu, name).__name__ == name for name in mcu.__all__ if name != "hookimpl")

@@ -10,10 +10,6 @@ from mcu_core import ir
 from mcu_core.ir import Op, Tensor, Window
 
 _WINDOWED = (ir.Conv2d, ir.DepthwiseConv2d, ir.Pool)
-_ROW_BY_ROW = (
-    *(ir.Add, ir.Mul, ir.Minimum, ir.Maximum, ir.Requantize, ir.Prelu, ir.Lookup),
-    *(ir.Linear, ir.Softmax, ir.LogSoftmax, ir.LayerNorm, ir.Concat),
-)
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class RowDependence:
         shape = op.output.shape
         axis = next((axis for axis, size in enumerate(shape[:-1]) if size > 1), None)
         window = _window_of(op)
-        if axis is None or (window is None and not isinstance(op, _ROW_BY_ROW)):
+        if axis is None or (window is None and not op.row_by_row):
             return None
         if isinstance(op, ir.Concat) and op.axis % len(shape) <= axis:
             return None

@@ -9,54 +9,21 @@ from typing import Any
 
 from mcu_core import ir
 from mcu_core.base.errors import ModelError
-from mcu_core.codegen.portable import (
-    elementwise,
-    movement,
-    normalization,
-    pooling,
-    recurrent,
-    weighted,
-)
-from mcu_core.codegen.portable.sources import Code, as_kernel, module_sources, with_prefix
+from mcu_core.codegen.portable.sources import module_sources, with_prefix
 from mcu_core.stages.kernels import Kernel, KernelContext
+from mcu_core.stages.registry import registry
 
-_WRITERS: dict[type[ir.Op], Callable[[Any, KernelContext], Code]] = {
-    ir.Add: elementwise.add,
-    ir.Argmax: pooling.reduction,
-    ir.AvgPool: pooling.pool,
-    ir.Concat: movement.concat,
-    ir.Conv2d: weighted.conv2d,
-    ir.ConvAdd: weighted.conv_add,
-    ir.DepthwiseConv2d: weighted.depthwise_conv2d,
-    ir.Gather: movement.gather,
-    ir.Gru: recurrent.recurrent,
-    ir.LayerNorm: normalization.layer_norm,
-    ir.Linear: weighted.linear,
-    ir.LogSoftmax: normalization.log_softmax,
-    ir.Lookup: elementwise.lookup,
-    ir.Lstm: recurrent.recurrent,
-    ir.Matmul: weighted.matmul,
-    ir.MaxPool: pooling.pool,
-    ir.Maximum: elementwise.extremum,
-    ir.Minimum: elementwise.extremum,
-    ir.Mul: elementwise.mul,
-    ir.Pad: movement.pad,
-    ir.Prelu: elementwise.prelu,
-    ir.ReduceMax: pooling.reduction,
-    ir.ReduceSum: pooling.reduction,
-    ir.Requantize: elementwise.requantize,
-    ir.Resample: pooling.resample,
-    ir.Slice: movement.slice_,
-    ir.Softmax: normalization.softmax,
-    ir.Transpose: movement.transpose,
-    ir.TransposeConv2d: weighted.transpose_conv2d,
-}
+
+def portable_writer(op: ir.Op) -> Callable[[Any, KernelContext], Kernel] | None:
+    operator = registry().operators.get(op.kind)
+    return operator.portable if operator and operator.op is type(op) else None
 
 
 def portable_kernel(op: ir.Op, context: KernelContext) -> Kernel:
-    if type(op) not in _WRITERS:
+    writer = portable_writer(op)
+    if writer is None:
         raise ModelError(f"Layer '{op.name}' is a {op.kind}, which has no portable C kernel.")
-    return as_kernel(_WRITERS[type(op)](op, context), op, context)
+    return writer(op, context)
 
 
 def copy_kernel(destination: str, source: str, nbytes: int, context: KernelContext) -> Kernel:

@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and layer norm."""
+"""Softmax and log-softmax, and loops for any operator that works along rows."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import block
 from mcu_core.codegen.portable.rescaling import Rescaler
 from mcu_core.codegen.portable.sources import Code
-from mcu_core.ir import LayerNorm, LogSoftmax, Op, Softmax
+from mcu_core.ir import LogSoftmax, Op, Softmax
 from mcu_core.ir.analysis.overlap import elementwise_lead
 from mcu_core.stages.kernels import KernelContext
 
@@ -22,11 +22,11 @@ def softmax(op: Softmax, context: KernelContext) -> Code:
     return Code([call], ["softmax"], {"powers": powers[:reach].astype(np.int32)}, {0: 0})
 
 
-def _along_row(op: Op, body: list[str]) -> list[str]:
+def along_row(op: Op, body: list[str]) -> list[str]:
     return block(f"for (int32_t i = 0; i < {op.input.shape[-1]}; ++i)", body)
 
 
-def _each_row(op: Op, body: list[str], constants: dict[str, Array]) -> Code:
+def each_row(op: Op, body: list[str], constants: dict[str, Array]) -> Code:
     length = op.input.shape[-1]
     step = f"++row, input0 += {length}, output0 += {length}"
     lines = block(f"for (int32_t row = 0; row < {op.input.size // length}; {step})", body)
@@ -40,31 +40,9 @@ def log_softmax(op: LogSoftmax, context: KernelContext) -> Code:
     body = [
         "int32_t top = -128;",
         "uint32_t total = 0;",
-        *_along_row(op, ["top = input0[i] > top ? input0[i] : top;"]),
-        *_along_row(op, ["total += powers[top - input0[i]];"]),
+        *along_row(op, ["top = input0[i] > top ? input0[i] : top;"]),
+        *along_row(op, ["total += powers[top - input0[i]];"]),
         "const int32_t logarithm = mcu_log2(total);",
-        *_along_row(op, rescaler.finish(op, value, "i", "i")),
+        *along_row(op, rescaler.finish(op, value, "i", "i")),
     ]
-    return _each_row(op, body, {"powers": op.powers.astype(np.uint16), **rescaler.tables})
-
-
-def layer_norm(op: LayerNorm, context: KernelContext) -> Code:
-    length, rescaler = op.input.shape[-1], Rescaler()
-    element = [
-        f"const int32_t deviation = {length} * input0[i] - total;",
-        "const int32_t normal = (int32_t)((deviation * scale + 0x800000) >> 24);",
-        "const int32_t value = (int32_t)((((int64_t)normal * gain[i] + 8) >> 4) + offset[i]);",
-        *rescaler.finish(op, "value", "i", "i"),
-    ]
-    body = [
-        "int32_t total = 0, squares = 0;",
-        *_along_row(op, ["total += input0[i];", "squares += input0[i] * input0[i];"]),
-        f"const int64_t spread = (int64_t){length} * squares - (int64_t)total * total;",
-        f"const int64_t scale = mcu_inverse_root(((uint64_t)spread << 16) + {op.epsilon}ull);",
-        *_along_row(op, element),
-    ]
-    constants: dict[str, Array] = {
-        "gain": np.broadcast_to(op.gain, length).astype(np.int16),
-        "offset": np.broadcast_to(op.offset, length).astype(np.int32),
-    }
-    return _each_row(op, body, constants | rescaler.tables)
+    return each_row(op, body, {"powers": op.powers.astype(np.uint16), **rescaler.tables})

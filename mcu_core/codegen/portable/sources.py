@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,13 @@ class Code:
     scratch_bytes: int = 0
     own_function: bool = False
     check: Sequence[str] = ()  # runs first, and may fail the inference
+
+
+def kernel_from(
+    write: Callable[[Any, KernelContext], Code],
+) -> Callable[[Any, KernelContext], Kernel]:
+    """For `Operator.portable`."""
+    return lambda op, context: as_kernel(write(op, context), op, context)
 
 
 def as_kernel(code: Code, op: Op, context: KernelContext) -> Kernel:

@@ -1,5 +1,7 @@
 """Rewrites a float graph in the few operators that the integer graph has."""
 
+from dataclasses import replace
+
 from torch.fx import Node
 
 from mcu_core.base.errors import ModelError
@@ -18,12 +20,15 @@ from mcu_core.frontend.exporting import describe
 from mcu_core.fx.builder import example_of, name_of, set_source
 from mcu_core.fx.structure import INDEX_BOUND
 from mcu_core.stages.programs import FloatProgram
+from mcu_core.stages.registry import registry
 
 _RULES = layers.rules | movement.rules | reductions.rules | sequences.rules | elementwise.rules
 
 
 def decompose(program: FloatProgram) -> FloatProgram:
     """Raises one ModelError that lists every operator without an integer form."""
+    for operator in registry().operators_by_name():
+        program = operator.rewrite(program) if operator.rewrite else program
     b = Decomposer(_RULES, elementwise.emit_elementwise)
     graph = program.module.graph
     bounds = index_bounds(graph)
@@ -63,4 +68,7 @@ def decompose(program: FloatProgram) -> FloatProgram:
         )
     b.set_outputs(outputs)
     hoist_clamps(b.graph)
-    return FloatProgram(b.finish(), program.signature, program.states, program.learned_ranges)
+    program = replace(program, module=b.finish())
+    for operator in registry().operators_by_name():
+        program = operator.fuse(program) if operator.fuse else program
+    return program

@@ -23,6 +23,7 @@ from mcu_core.fx.builder import (
 )
 from mcu_core.fx.cleanup import Rule, Rules, emit_clean
 from mcu_core.fx.structure import INDEX_BOUND, SELECTING, is_elementwise, root_of
+from mcu_core.stages.registry import registry
 
 _DEEPEST_DECOMPOSITION = 8
 
@@ -37,7 +38,8 @@ class Decomposer(Builder):
     def __init__(self, rules: Mapping[str, Rule], elementwise: Callable[..., Any]) -> None:
         super().__init__()
         self.roots: dict[Node, Node] = {}
-        self._rules = Rules(rules)
+        operators = registry().operators_by_name()
+        self._rules = [*(Rules(own) for each in operators if (own := each.rules())), Rules(rules)]
         self._elementwise = elementwise
         self._depth = 0
 
@@ -50,9 +52,16 @@ class Decomposer(Builder):
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         if not nodes_in((args, kwargs)):
             return target(*args, **kwargs)
-        result = self._rules.apply(self, target, args, kwargs)
-        if result is NotImplemented and is_elementwise(target):
+        for rules in self._rules:
+            if (result := rules.apply(self, target, args, kwargs)) is not NotImplemented:
+                return result
+        name = upstream.operator_name(target)
+        if is_elementwise(target):
             result = self._elementwise(self, target, args, kwargs)
+        elif name not in self._rules[-1] and (lowering := registry().lowerings().get(name)):
+            arguments = upstream.all_arguments(target, args, kwargs)
+            require_constants([arguments[position] for position in lowering.parameters])
+            result = self.keep(target, *args, **kwargs)
         return self._by_definition(target, args, kwargs) if result is NotImplemented else result
 
     def keep(self, target: Any, *args: Any, **kwargs: Any) -> Any:

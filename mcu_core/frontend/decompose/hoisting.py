@@ -6,7 +6,7 @@ from torch.fx import Graph
 
 from mcu_core.base.origin import read_origin, write_origin
 from mcu_core.fx.builder import name_of, set_source
-from mcu_core.fx.structure import CLAMPING, clamp_limits
+from mcu_core.fx.structure import clamp_limits, ends_by_clamping
 
 _COMMUTING = ("reshape", "permute", "max_pool2d", "amax")
 
@@ -19,7 +19,7 @@ def hoist_clamps(graph: Graph) -> None:
         while name_of(layer) in _COMMUTING and len(layer.users) == 1:
             passed.append(layer)
             layer = layer.all_input_nodes[0]
-        if not passed or name_of(layer) not in CLAMPING or len(layer.users) > 1:
+        if not passed or not ends_by_clamping(layer) or len(layer.users) > 1:
             continue
         origin = read_origin(clamp.meta)
         clamp.replace_all_uses_with(passed[0])

@@ -108,24 +108,24 @@ def lookup(draw: Draw) -> ir.Lookup:
     return ir.Lookup(name="op", inputs=(x,), outputs=(y,), table=table)
 
 
-def _rows(draw: Draw) -> ir.Tensor:
+def rows_of_any_length(draw: Draw) -> ir.Tensor:
     length = draw.pick((draw.channels(), draw.channels(), 10, draw.between(68, 1000)))
     return draw.tensor((draw.between(1, 5), length))
 
 
-def _input_scale(draw: Draw) -> float:
+def input_scale(draw: Draw) -> float:
     return float(draw.pick((0.05, 0.001, 0.02, 0.1, 0.25, 2.0)) * draw.arrays.uniform(0.7, 1.4))
 
 
 def softmax(draw: Draw) -> ir.Softmax:
-    x = _rows(draw)
+    x = rows_of_any_length(draw)
     y = draw.tensor(x.shape, zero_point=-128)
-    parameters: dict[str, Any] = ir.Softmax.parameters(_input_scale(draw))
+    parameters: dict[str, Any] = ir.Softmax.parameters(input_scale(draw))
     return ir.Softmax(name="op", inputs=(x,), outputs=(y,), **parameters)
 
 
 def log_softmax(draw: Draw) -> ir.LogSoftmax:
-    x, scale, dtype = _rows(draw), _input_scale(draw), _dtype(draw)
+    x, scale, dtype = rows_of_any_length(draw), input_scale(draw), _dtype(draw)
     y = draw.tensor(x.shape, dtype, 127 if dtype == "int8" else 0)
     step = round(scale / math.log(2) * 2**16)
     return ir.LogSoftmax(
@@ -135,20 +135,5 @@ def log_softmax(draw: Draw) -> ir.LogSoftmax:
         powers=np.rint(np.exp(-np.arange(256) * scale) * 2**15).astype(np.uint16),
         step=step,
         rescale=draw.rescale(64 * step + 2**17, dtype=dtype),
-        clamp=draw.clamp(y),
-    )
-
-
-def layer_norm(draw: Draw) -> ir.LayerNorm:
-    x = _rows(draw)
-    y, count = draw.tensor(x.shape), x.shape[-1]
-    return ir.LayerNorm(
-        name="op",
-        inputs=(x,),
-        outputs=(y,),
-        gain=(draw.integers((count,), "int16") // 2).astype(np.int16),
-        offset=draw.arrays.integers(-(2**20), 2**20, count).astype(np.int32),
-        epsilon=max(round(1e-5 * (count / _input_scale(draw)) ** 2 * 2**16), 1),
-        rescale=draw.rescale(2**21),
         clamp=draw.clamp(y),
     )

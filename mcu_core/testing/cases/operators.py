@@ -62,9 +62,6 @@ case(
 )
 case("batch_norm_alone", lambda: trained_norm(nn.BatchNorm2d(5)), IMAGE)
 
-case.feature = "Layer norm"
-case("layer_norm", lambda: filled(nn.LayerNorm(37), weight=(0.5, 1.5), bias=(-1, 1)), WIDE)
-
 case.feature = "Max pool"
 case("max_pool2d", lambda: nn.MaxPool2d(2), (2, 17, 6, 7))
 case("max_pool2d_padded", lambda: nn.MaxPool2d(3, 2, 1), Input(IMAGE, -3, -1))

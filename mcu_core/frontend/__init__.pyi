@@ -1,0 +1,4 @@
+from .checking import check_prepared
+from .preparation import prepare
+
+__all__ = ["check_prepared", "prepare"]

@@ -1,0 +1,96 @@
+"""How far an output is from the float model's, judged so that nothing can hide an error.
+
+Three things hide errors from a plain relative distance: a large offset, a large sample, and a
+large part of the output beside a small one. So the error is set against the output's variation,
+for each sample and for each part.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcu_core.base.arrays import Array
+
+_LARGEST_MEAN = 0.15
+# A sample or a part is ruined if its error is this much of its variation.
+_RUINED = 0.5
+_MOST_RUINED_SAMPLES = 0.05
+_LOWEST_AGREEMENT = 0.7
+# Fewer values than this say too little about a part's variation.
+_FEWEST_VALUES = 16
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Of the samples' distances. `finding` completes "the output ...", if it is too far off."""
+
+    mean: float
+    worst: float
+    worst_sample: int
+    finding: str | None
+
+
+def distance_of(got: Array, wanted: Array) -> Distance:
+    """The first axis is the samples'. For integers, a distance is the share that differs."""
+    if wanted.dtype.kind != "f":
+        each = (got != wanted).reshape(len(got), -1).mean(1)
+        spoilt = each.mean() > 1 - _LOWEST_AGREEMENT
+        finding = f"differs in {each.mean():.0%} of its values" if spoilt else None
+    else:
+        wanted = wanted.astype(np.float64)
+        error = got - wanted
+        each = _sample_distances(error, wanted)
+        finding = _ruined_samples(each) or _ruined_part(error, wanted)
+    return Distance(float(each.mean()), float(each.max()), int(each.argmax()), finding)
+
+
+def _rms(values: Array) -> Array:
+    """For each index of the first axis."""
+    return np.asarray(np.sqrt(np.square(values).reshape(len(values), -1).mean(1)))
+
+
+def _are_probabilities(values: Array) -> bool:
+    """Then all samples and parts share one unit, and a value that is always tiny says little."""
+    return bool(values.min() >= 0 and values.max() <= 1 and np.ptp(values) > 0.1)
+
+
+def _sample_distances(error: Array, wanted: Array) -> Array:
+    variation = _rms(wanted - np.median(wanted))
+    varying = variation[variation > 1e-6 * np.abs(np.median(wanted))]
+    if not varying.size:  # a constant output
+        return _rms(error) / (np.abs(wanted).max() or 1.0)
+    # A sample that happens to lie at the output's centre is judged as a modest one would be.
+    modest = wanted.std() if _are_probabilities(wanted) else np.quantile(varying, 0.25)
+    return np.asarray(_rms(error) / np.maximum(variation, modest))
+
+
+def _ruined_samples(each: Array) -> str | None:
+    if each.mean() > _LARGEST_MEAN:
+        return f"is off by {each.mean():.0%} of its variation"
+    ruined = each[each > _RUINED]
+    if len(ruined) > _MOST_RUINED_SAMPLES * len(each):
+        share = f"{len(ruined)} of {len(each)}"
+        return f"is off by {ruined.mean():.0%} of its variation for {share} inputs"
+    return None
+
+
+def _ruined_part(error: Array, wanted: Array) -> str | None:
+    """A part is all that has one index on one axis, such as a detector's scores."""
+    if _are_probabilities(wanted):
+        return None
+    for axis in reversed(range(1, wanted.ndim)):
+        count = wanted.shape[axis]
+        if count == 1 or wanted.size < count * _FEWEST_VALUES:
+            continue
+        errors, parts = (np.moveaxis(x, axis, 0).reshape(count, -1) for x in (error, wanted))
+        # What is mostly constant, as after a ReLU that seldom fires, has no variation to judge by.
+        centre = np.median(parts, 1, keepdims=True)
+        alive = (np.abs(parts - centre) > 1e-6 * np.abs(centre)).mean(1) > 0.5
+        shares = _rms(errors[alive]) / parts[alive].std(1) if alive.any() else np.zeros(0)
+        ruined = np.flatnonzero(alive)[shares > _RUINED]
+        # Among hundreds of parts, a few vary little by chance.
+        if len(ruined) > count // 20:
+            listed = ", ".join(map(str, ruined[:8])) + (", ..." if len(ruined) > 8 else "")
+            share = shares[shares > _RUINED].mean()
+            return f"is off by {share:.0%} of its variation at index {listed} of axis {axis - 1}"
+    return None
