@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import lazy_loader
+
 if TYPE_CHECKING:
     from mcu_core.ir import Graph
     from mcu_core.stages.context import Context
     from mcu_core.stages.programs import QuantizedProgram
 
 __all__ = ["lower"]
+
+# These import torch. Operators name their functions, so each loads when it is first used.
+__getattr__, _, _ = lazy_loader.attach(
+    __name__, ["elementwise", "movement", "normalization", "pooling", "weighted"]
+)
 
 
 def lower(program: QuantizedProgram, context: Context) -> Graph:

@@ -1,21 +1,16 @@
 """Convolutions, linear layers and matrix products."""
 
-import lazy_loader
-
-from mcu_core import ir
+from mcu_core import ir, lowering
 from mcu_core.codegen.portable import weighted as portable
 from mcu_core.codegen.portable.sources import kernel_from
 from mcu_core.ir.random import weighted as random
 from mcu_core.stages.operator import Lowering, Operator
 
-# It imports torch, and so loads on first use.
-lower = lazy_loader.load("mcu_core.lowering.weighted", suppress_warning=True)
-
 OPERATORS = [
     Operator(
         ir.Conv2d,
         portable=kernel_from(portable.conv2d),
-        lowerings=lambda: [Lowering("conv2d", lower.conv2d)],
+        lowerings=lambda: [Lowering("conv2d", lowering.weighted.conv2d)],
         draw=random.conv2d,
     ),
     Operator(
@@ -27,19 +22,19 @@ OPERATORS = [
     Operator(
         ir.TransposeConv2d,
         portable=kernel_from(portable.transpose_conv2d),
-        lowerings=lambda: [Lowering("conv_transpose2d", lower.conv_transpose2d)],
+        lowerings=lambda: [Lowering("conv_transpose2d", lowering.weighted.conv_transpose2d)],
         draw=random.transpose_conv2d,
     ),
     Operator(
         ir.Linear,
         portable=kernel_from(portable.linear),
-        lowerings=lambda: [Lowering("linear", lower.linear)],
+        lowerings=lambda: [Lowering("linear", lowering.weighted.linear)],
         draw=random.linear,
     ),
     Operator(
         ir.Matmul,
         portable=kernel_from(portable.matmul),
-        lowerings=lambda: [Lowering("matmul", lower.matmul)],
+        lowerings=lambda: [Lowering("matmul", lowering.weighted.matmul)],
         draw=random.matmul,
     ),
 ]

@@ -32,6 +32,8 @@ def _encode(value: Any) -> Any:
         return "cpu"
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
+    if isinstance(value, complex):
+        return {"complex": repr(value)}
     return value
 
 
@@ -44,6 +46,8 @@ def _decode(value: Any, nodes: dict[str, fx.Node]) -> Any:
         return nodes[value["node"]]
     if "float" in value:
         return float(value["float"])
+    if "complex" in value:
+        return complex(value["complex"])
     constant = getattr(torch, value["torch"])
     if not isinstance(constant, _ENUMERATIONS):
         raise ValueError(f"torch.{value['torch']} is not a constant")
