@@ -1,17 +1,24 @@
-"""Registers the Cortex-M targets and the `cortex-m` backend."""
+"""Registers the Cortex-M targets, their timing models and the `cortex-m` backend."""
 
 from typing import Any
 
 from mcu_core import hookimpl
 from mcu_core.model.targets import Target
 from mcu_core.stages.backend import Backend
+from mcu_core.stages.timing import TimingModel
 from mcu_cortex_m.backend import CortexMBackend
 from mcu_cortex_m.targets import TARGETS
+from mcu_cortex_m.timing import CORES
 
 
 @hookimpl
 def mcu_targets() -> list[Target]:
     return list(TARGETS)
+
+
+@hookimpl
+def mcu_timing_models() -> list[TimingModel]:
+    return list(CORES.values())
 
 
 @hookimpl

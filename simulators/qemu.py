@@ -13,7 +13,7 @@ from mcu_core.base.options import option
 from mcu_core.model.build_data import BuildData
 from mcu_core.stages.registry import registry
 from mcu_core.stages.simulation import Tool
-from mcu_simulators.cycles import TIMINGS, CycleRunner
+from mcu_simulators.cycles import CycleRunner
 from mcu_simulators.firmware import FirmwareRunner, graph_tensors
 from mcu_simulators.firmware.cmsis_nn import cmsis_nn_tool
 from mcu_simulators.firmware.emulated import (
@@ -49,15 +49,16 @@ class Qemu(BoardSimulator):
     def open(self, build: BuildData, options: Any) -> FirmwareRunner:
         if options.clock_mhz is not None and not 0 < options.clock_mhz < math.inf:
             raise McuError(f"The option clock_mhz must be positive, not {options.clock_mhz}.")
-        if not options.cycles or build.target.name not in TIMINGS:
+        timing = registry().timing_model_for(build.target)
+        if not options.cycles or timing is None:
             return super().open(build, options)
         bundle, toolchain, _ = parts_of(build)
         clock_mhz = options.clock_mhz or build.target.properties.get("clock_mhz")
         return CycleRunner(
             *(bundle.artifact, self.platform(build, options), self.name),
             *(options.timeout, options.interrupts, partial(graph_tensors, build)),
-            timings=TIMINGS[build.target.name],
-            objdump=toolchain.compiler.removesuffix("gcc") + "objdump",
+            timing=timing,
+            objdump=(toolchain.compiler.removesuffix("gcc") + "objdump", *toolchain.objdump_flags),
             clock_mhz=float(clock_mhz) if clock_mhz else None,
         )
 

@@ -19,6 +19,7 @@ from mcu_core.stages.operator import Operator
 from mcu_core.stages.passes import Pass
 from mcu_core.stages.quantizer import Quantizer
 from mcu_core.stages.simulation import Simulator
+from mcu_core.stages.timing import TimingModel
 
 GROUP = "mcuflow"
 
@@ -89,6 +90,12 @@ def mcu_kernel_libraries() -> Iterable[KernelLibrary]:
 @hookspec
 def mcu_simulators() -> Iterable[Simulator]:
     """Returns `Simulator` objects. The user names one, or else the backend lists them in order."""
+    return ()
+
+
+@hookspec
+def mcu_timing_models() -> Iterable[TimingModel]:
+    """Returns `TimingModel` objects. Of those that support a target, the first by name is used."""
     return ()
 
 

@@ -21,13 +21,14 @@ from mcu_core.stages.operator import Lowering, Operator
 from mcu_core.stages.passes import Pass
 from mcu_core.stages.quantizer import Quantizer
 from mcu_core.stages.simulation import Simulator
+from mcu_core.stages.timing import TimingModel
 
 T = TypeVar("T")
 
 # Each is a catalogue of the registry, and has a hook named `mcu_<kind>`.
 KINDS = (
     *("targets", "backends", "importers", "quantizers", "passes", "operators"),
-    *("kernel_libraries", "simulators", "evaluators"),
+    *("kernel_libraries", "simulators", "timing_models", "evaluators"),
 )
 
 
@@ -86,6 +87,7 @@ class Registry:
             "kernel library", KernelLibrary, self.failures
         )
         self.simulators = Catalogue[Simulator]("simulator", Simulator, self.failures)
+        self.timing_models = Catalogue[TimingModel]("timing model", TimingModel, self.failures)
         self.evaluators = Catalogue[Evaluator]("evaluator", Evaluator, self.failures)
         self.importers = Catalogue[Importer]("importer", Importer, self.failures)
         self.quantizers = Catalogue[Quantizer]("quantizer", Quantizer, self.failures)
@@ -142,6 +144,10 @@ class Registry:
                 f"Use one of: {', '.join(fitting)}."
             )
         return backend
+
+    def timing_model_for(self, target: Target) -> TimingModel | None:
+        models = (self.timing_models[name] for name in sorted(self.timing_models))
+        return next((each for each in models if each.supports(target)), None)
 
     def kernel_libraries_for(self, target: Target) -> tuple[KernelLibrary, ...]:
         return tuple(each for each in self.kernel_libraries.by_priority() if each.supports(target))

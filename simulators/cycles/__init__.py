@@ -1,6 +1,5 @@
-"""Estimates cycles from the instructions that QEMU executes and Arm's documented timings."""
+"""Estimates cycles from the instructions that QEMU executes and a timing model of the core."""
 
 from mcu_simulators.cycles.runner import CycleRunner
-from mcu_simulators.cycles.timings import TIMINGS
 
-__all__ = ["TIMINGS", "CycleRunner"]
+__all__ = ["CycleRunner"]

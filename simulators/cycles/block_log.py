@@ -6,7 +6,6 @@ The log describes a block when QEMU translates it, and then names it each time t
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 LOG_ITEMS = "in_asm,exec,nochain"
 
@@ -14,19 +13,15 @@ LOG_ITEMS = "in_asm,exec,nochain"
 _DESCRIPTION = re.compile(rb"0x([0-9a-f]+): +((?:[0-9a-f]{4} ){0,2})|OBJD-T: ([0-9a-f]+)")
 
 Block = tuple[int, int]  # from its first address to the one after its last instruction
-
-
-@dataclass
-class LayerBlocks:
-    runs: Counter[Block] = field(default_factory=Counter)
-    taken_branches: int = 0
+# How often each block ran after each other one, as (before, block). That matters to a pipeline.
+LayerBlocks = Counter[tuple[Block, Block]]
 
 
 def count_layers(log: Iterable[bytes], entry: int, marker: int) -> list[LayerBlocks]:
     """Starts at the function at `entry`. Each call to `marker` ends a layer, and is left out."""
     layers, layer = [], LayerBlocks()
     awaited: int | None = entry
-    end = entry
+    before = (entry, entry)
     for block in _executed(log):
         if awaited is not None:
             if block[0] != awaited:
@@ -34,11 +29,10 @@ def count_layers(log: Iterable[bytes], entry: int, marker: int) -> list[LayerBlo
             awaited = None
         if block[0] == marker:
             layers.append(layer)
-            layer, awaited = LayerBlocks(), end
+            layer, awaited = LayerBlocks(), before[1]
             continue
-        layer.runs[block] += 1
-        layer.taken_branches += block[0] != end
-        end = block[1]
+        layer[before, block] += 1
+        before = block
     return layers
 
 

@@ -2,37 +2,39 @@
 
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mcu_core.base.errors import SimulationError
-from mcu_simulators.cycles.timings import Instruction
+from mcu_core.stages.timing import Disassembled
 
 _FUNCTION = re.compile(r"^([0-9a-f]+) <(\w+)>:$", re.MULTILINE)
 _INSTRUCTION = re.compile(
-    r"^ *([0-9a-f]+):\t[0-9a-f]{4}( [0-9a-f]{4})? *\t([a-z]\w*)\S*\t?([^@;<\n]*)", re.MULTILINE
+    r"^ *([0-9a-f]+):\t[0-9a-f]{4}( [0-9a-f]{4})? *\t([a-z][^@;<\n]*)", re.MULTILINE
 )
 
 
 @dataclass(frozen=True)
 class Listing:
     functions: dict[str, int]
-    instructions: dict[int, Instruction]
+    instructions: dict[int, Disassembled]
 
     @staticmethod
-    def of(objdump: str, image: Path) -> "Listing":
-        result = subprocess.run([objdump, "-d", image], capture_output=True, text=True)
+    def of(objdump: Sequence[str], image: Path) -> "Listing":
+        """`objdump` is the program and its flags."""
+        result = subprocess.run([*objdump, "-d", image], capture_output=True, text=True)
         if result.returncode:
-            raise SimulationError(f"{objdump} cannot read the firmware: {result.stderr.strip()}")
+            raise SimulationError(f"{objdump[0]} cannot read the firmware: {result.stderr.strip()}")
         return Listing(
             {name: int(address, 16) for address, name in _FUNCTION.findall(result.stdout)},
             {
-                int(address, 16): Instruction(4 if wide else 2, mnemonic, operands.strip())
-                for address, wide, mnemonic, operands in _INSTRUCTION.findall(result.stdout)
+                int(address, 16): Disassembled(text.strip(), 4 if wide else 2)
+                for address, wide, text in _INSTRUCTION.findall(result.stdout)
             },
         )
 
-    def between(self, start: int, end: int) -> list[Instruction]:
+    def between(self, start: int, end: int) -> list[Disassembled]:
         found = []
         while start < end:
             if start not in self.instructions:

@@ -14,9 +14,9 @@ from typing import Any
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import SimulationError
 from mcu_core.stages.simulation import Profile
+from mcu_core.stages.timing import TimingModel
 from mcu_simulators.cycles.block_log import LOG_ITEMS, Block, LayerBlocks, count_layers
 from mcu_simulators.cycles.listing import Listing
-from mcu_simulators.cycles.timings import REFILL, Timings
 from mcu_simulators.firmware.process import Stopped
 from mcu_simulators.firmware.protocol import Firmware, Request
 from mcu_simulators.firmware.runner import FirmwareRunner
@@ -35,20 +35,19 @@ class CycleRunner(FirmwareRunner):
     """Its platform must start QEMU. Other arguments are those of `FirmwareRunner`."""
 
     def __init__(
-        self, *arguments: Any, timings: Timings, objdump: str, clock_mhz: float | None
+        self, *arguments: Any, timing: TimingModel, objdump: Sequence[str], clock_mhz: float | None
     ) -> None:
         super().__init__(*arguments)
-        self.timings, self.objdump, self.clock_mhz = timings, objdump, clock_mhz
+        self.timing, self.objdump, self.clock_mhz = timing, objdump, clock_mhz
 
     def profile(self, inputs: Sequence[Array]) -> Profile:
         request = self.request(inputs)  # before the inference changes the state
         profile = super().profile(inputs)
-        if not shutil.which(self.objdump):
-            note = f"Cycles are not estimated, because {self.objdump} is not on PATH."
+        if not shutil.which(self.objdump[0]):
+            note = f"Cycles are not estimated, because {self.objdump[0]} is not on PATH."
             return replace(profile, notes=(*profile.notes, note))
         costs = self.layer_costs(request)
         cycles = sum(cost.cycles for cost in costs)
-        note = "Cycles are estimated from Arm's documented timings, with no memory wait states."
         return replace(
             profile,
             estimated_cycles=cycles,
@@ -58,13 +57,29 @@ class CycleRunner(FirmwareRunner):
                 replace(layer, estimated_cycles=cost.cycles)
                 for layer, cost in zip(profile.layers, costs, strict=True)
             ),
-            notes=(*profile.notes, note),
+            notes=(*profile.notes, self.timing.note),
         )
 
     def layer_costs(self, request: Request) -> list[LayerCost]:
-        """Runs the inference once more, on a QEMU that logs what it executes."""
         if not self.bundle.layout.layers:
             return []
+        listing, layers = self.trace(request)
+        code = cache(lambda block: listing.between(*block))
+
+        @cache
+        def cycles(before: Block, block: Block) -> int:
+            return self.timing.cycles_after(code(before), code(block), before[1] != block[0])
+
+        return [
+            LayerCost(
+                sum(count * len(code(block)) for (_, block), count in layer.items()),
+                sum(count * cycles(*pair) for pair, count in layer.items()),
+            )
+            for layer in layers
+        ]
+
+    def trace(self, request: Request) -> tuple[Listing, list[LayerBlocks]]:
+        """Runs the inference once more, on a QEMU that logs what it executes."""
         image = self.platform.image(self.bundle, traced=True)
         with tempfile.TemporaryDirectory(prefix="mcuflow-") as folder:
             Path(folder, "firmware.elf").write_bytes(image)
@@ -75,19 +90,7 @@ class CycleRunner(FirmwareRunner):
                 "This QEMU's execution log does not show every layer. Set the option cycles=false."
             )
 
-        @cache
-        def cost(block: Block) -> LayerCost:
-            instructions = listing.between(*block)
-            return LayerCost(len(instructions), self.timings.cycles(instructions))
-
-        return [
-            LayerCost(
-                sum(count * cost(block).instructions for block, count in layer.runs.items()),
-                sum(count * cost(block).cycles for block, count in layer.runs.items())
-                + REFILL * layer.taken_branches,
-            )
-            for layer in layers
-        ]
+        return listing, layers
 
     def _run_logged(
         self, image: bytes, request: Request, listing: Listing, pipe: Path

@@ -33,5 +33,6 @@ def test_only_the_models_own_blocks_count(describe):
     harness = [0x40, 0x80, 0x80, 0x46]
     events = [0x80, 0x10, 0x16, 0x16, "stop", 0x16, *harness, 0x1C, *harness, 0x22, 0x80]
     first, second = count_layers(log(describe, events), entry=0x10, marker=0x40)
-    assert (first.runs, first.taken_branches) == ({(0x10, 0x16): 1, (0x16, 0x1C): 2}, 1)
-    assert (second.runs, second.taken_branches) == ({(0x1C, 0x22): 1}, 0)
+    start, loop, end = (0x10, 0x16), (0x16, 0x1C), (0x1C, 0x22)
+    assert first == {((0x10, 0x10), start): 1, (start, loop): 1, (loop, loop): 1}
+    assert second == {(loop, end): 1}

@@ -14,15 +14,29 @@ def profile(build, **options):
         return session.runner.profile([INPUT])
 
 
-@pytest.mark.parametrize(("target", "lap"), [("cortex-m4", 8), ("cortex-m3", 9)])
-def test_a_loop_costs_what_the_manual_says(target, lap):
-    build = build_of("", counted_loop(1000), counted_loop(31000), target=target)
+@pytest.mark.parametrize(("core", "lap"), [("m3", 9), ("m4", 8), ("m33", 7), ("m7", 3), ("m55", 7)])
+def test_a_loop_costs_what_the_model_says(core, lap):
+    build = build_of("", counted_loop(1000), counted_loop(4000), target=f"cortex-{core}")
     result = profile(build, clock_mhz=50)
     _, short, long = (layer.estimated_cycles for layer in result.layers)
-    assert long - short == 30000 * lap
+    assert long - short == 3000 * lap
     assert result.estimated_cycles == sum(layer.estimated_cycles for layer in result.layers)
     assert result.estimated_milliseconds == pytest.approx(result.estimated_cycles / 50_000)
     assert result.clock_mhz == 50
+
+
+@pytest.mark.parametrize(
+    ("core", "body", "lap"),
+    [
+        ("m0plus", ["ldr r1, [sp]", "muls r1, r1", "subs r0, #1", "bne 1b"], 6),
+        ("m55", ["vmul.i32 q0, q1, q1", "vmul.i32 q2, q1, q1", "subs r0, #1", "bne 1b"], 6),
+        ("m55", ["vmul.i32 q0, q1, q1", "vadd.i32 q2, q1, q1", "subs r0, #1", "bne 1b"], 5),
+    ],
+)
+def test_each_cores_own_instructions_are_priced(core, body, lap):
+    loops = [assembly(f"movs r0, #{laps}", "1:", *body) for laps in (50, 250)]
+    _, short, long = profile(build_of("", *loops, target=f"cortex-{core}")).layers
+    assert long.estimated_cycles - short.estimated_cycles == pytest.approx(200 * lap, abs=2)
 
 
 def test_the_log_holds_the_instructions_that_the_board_counts():
@@ -52,7 +66,7 @@ def test_the_clock_defaults_to_the_targets():
 
 
 @pytest.mark.parametrize(
-    ("target", "options"), [("cortex-m4", {"cycles": False}), ("cortex-m7", {})]
+    ("target", "options"), [("cortex-m4", {"cycles": False}), ("cortex-m85", {})]
 )
 def test_no_estimate_when_declined_or_without_a_timing_model(target, options):
     result = profile(build_of("", target=target), **options)

@@ -1,12 +1,12 @@
 import pytest
 
-from mcu_simulators.cycles import TIMINGS
-from mcu_simulators.cycles.timings import Instruction
+from mcu_core.stages.timing import Disassembled
+from mcu_cortex_m.timing import CORES
 
 
 def cycles(text, core="cortex-m4", size=4):
-    block = [Instruction(size, *line.strip().split(" ", 1)) for line in text.split(";")]
-    return TIMINGS[core].cycles(block)
+    block = [Disassembled(line.strip(), size) for line in text.split(";")]
+    return CORES[core].cycles_after([], block, jumped=False)
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,27 @@ def test_multiplies_are_slower_on_m3(name, on_m3):
 def test_it_folds_only_onto_a_short_instruction():
     text = "cmp r0, r1; ite gt; movgt r0, r1; movle r1, r0"
     assert (cycles(text, size=2), cycles(text, size=4)) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("core", "text", "expected"),
+    [
+        ("m0plus", "ldr r0, [r1]; str r0, [r2]; muls r0, r1", 5),
+        ("m0plus", "ldmia r0!, {r1, r2, r3}; pop {r4, pc}", 8),
+        ("m33", "ldr r0, [r1]; add r2, r2, #1; add r3, r0, r0", 3),
+        ("m33", "ldr r0, [r1]; add r3, r0, r0", 3),
+        ("m7", "smlad r0, r1, r2, r0; ldr r3, [r4]; smlad r0, r1, r2, r0; ldr r5, [r4]", 2),
+        ("m7", "smlad r0, r1, r2, r0; smlad r3, r1, r2, r3", 2),
+        ("m7", "smlad r0, r1, r2, r0; str r3, [r4]", 2),
+        ("m7", "sxtb16 r0, r1; sxtb16 r2, r1", 2),
+        ("m7", "ldm r0, {r1, r2, r3}; add r4, r4, #1", 3),
+        ("m7", "add r0, r0, #1; add r1, r0, #1", 2),
+        ("m55", "vldrw.u32 q0, [r0]; vmladava.s8 r2, q0, q1; vldrw.u32 q0, [r0]", 3),
+        ("m55", "vldrw.u32 q0, [r0]; vldrw.u32 q1, [r0]; vldrw.u32 q2, [r0]", 5),
+        ("m55", "vmul.i32 q0, q1, q1; vadd.i32 q2, q0, q0", 3),
+        ("m55", "vqmovnb.s16 q0, q0; vadd.i32 q2, q0, q0", 4),
+        ("m55", "vldrb.u8 q0, [r0, q1]; vldrw.u32 q2, [r0]", 9),
+    ],
+)
+def test_pipelines(core, text, expected):
+    assert cycles(text, f"cortex-{core}") == expected
