@@ -1,0 +1,1 @@
+"""ONNX files as float graphs. Only `plugin` is imported before such a file is compiled."""

@@ -1,0 +1,146 @@
+"""Operators that read or write at indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcu_core.frontend.importers.onnx.call import (
+    BoundedBuilder,
+    Call,
+    Converters,
+    UnsupportedNodeError,
+    axis_of,
+    constant,
+    require_small,
+)
+from mcu_core.fx.builder import Operand, aten, dtype_of, rank_of, shape_of
+
+converters = Converters()
+
+
+def _from_front(indices: Tensor, sizes: Any) -> Tensor:
+    if ((indices < -sizes) | (indices >= sizes)).any():
+        raise IndexError("an index is out of range")
+    return torch.where(indices < 0, indices + sizes, indices).long()
+
+
+def gather(b: BoundedBuilder, x: Operand, axis: int, indices: Operand) -> Any:
+    """Replaces one axis with those of the indices."""
+    shape, axis = shape_of(x), axis_of(axis, rank_of(x))
+    result = (*shape[:axis], *shape_of(indices), *shape[axis + 1 :])
+    require_small(result)
+    if isinstance(indices, Tensor):
+        return b.reshape(b.take(x, axis, _from_front(indices.flatten(), shape[axis])), result)
+    places = indices if rank_of(indices) else b.reshape(indices, (1,))
+    return b.reshape(b.call(aten.index.Tensor, x, [*[None] * axis, places]), result)
+
+
+@converters.on("Gather", moves=True)
+def _gather(call: Call, x: Operand, indices: Operand) -> Any:
+    return gather(call.b, x, call["axis"], indices)
+
+
+@converters.on("GatherElements", moves=True)
+def _gather_elements(call: Call, x: Operand, indices: Operand) -> Any:
+    if isinstance(indices, Tensor):
+        indices = _from_front(indices, shape_of(x)[call["axis"]])
+    return call.b.call(aten.gather.default, x, call["axis"], call.b.cast(indices, torch.int64))
+
+
+def _columns(b: BoundedBuilder, indices: Operand) -> list[Any]:
+    """One tensor of indices for each axis that the last axis of `indices` counts."""
+    return [b.select(indices, -1, axis) for axis in range(shape_of(indices)[-1])]
+
+
+def _positions(shape: Sequence[int], axis: int) -> Tensor:
+    """Counts along one axis, and broadcasts along the others."""
+    return torch.arange(shape[axis]).view([-1 if a == axis else 1 for a in range(len(shape))])
+
+
+@converters.on("GatherND", moves=True)
+def _gather_nd(call: Call, x: Operand, indices: Operand) -> Any:
+    *outer, depth = shape_of(indices)
+    batch_axes = call.get("batch_dims", 0)
+    require_small([*outer, *shape_of(x)[batch_axes + depth :]])
+    columns = [_positions(outer, axis) for axis in range(batch_axes)] + _columns(call.b, indices)
+    if len(columns) == 1:
+        return gather(call.b, x, 0, columns[0])
+    return call.b.call(aten.index.Tensor, x, columns)
+
+
+def _as_box(places: Tensor) -> list[range] | None:
+    """The range on each axis, if the places [count, axes] fill a box in row-major order."""
+    box = [range(int(low), int(high) + 1) for low, high in zip(places[0], places[-1], strict=True)]
+    if math.prod(map(len, box)) != len(places):
+        return None
+    filled = torch.cartesian_prod(*(torch.arange(r.start, r.stop) for r in box))
+    return box if torch.equal(filled.view(places.shape), places) else None
+
+
+def _write_box(b: BoundedBuilder, x: Operand, part: Operand, box: list[range], axis: int) -> Any:
+    """Joins the new part with what lies around it, which needs no table of indices."""
+    if axis == len(box):
+        return part
+    start, stop = box[axis].start, box[axis].stop
+    middle = _write_box(b, b.slice(x, axis, start, stop), part, box, axis + 1)
+    return b.cat([b.slice(x, axis, 0, start), middle, b.slice(x, axis, stop, None)], axis)
+
+
+def _scatter(call: Call, x: Operand, columns: list[Any], updates: Operand) -> Any:
+    """`columns` has indices for each of the first axes of `x`."""
+    b, shape, reduction = call.b, shape_of(x), call.get("reduction", "none")
+    if 0 in shape_of(updates):
+        return x
+    if not all(isinstance(column, Tensor) for column in columns):
+        if reduction != "none":
+            raise UnsupportedNodeError("it has a reduction, and indices that are computed")
+        return b.call(aten.index_put.default, x, columns, updates)
+    places = torch.stack(torch.broadcast_tensors(*columns), -1).reshape(-1, len(columns))
+    places, rest = _from_front(places, torch.tensor(shape[: len(columns)])), shape[len(columns) :]
+    updates, columns = b.reshape(updates, (len(places), *rest)), list(places.T)
+    if reduction != "none":
+        if len(places.unique(dim=0)) < len(places):
+            raise UnsupportedNodeError("it has a reduction, and an index that repeats")
+        targets = {"add": aten.add.Tensor, "mul": aten.mul.Tensor}
+        targets |= {"max": aten.maximum.default, "min": aten.minimum.default}
+        updates = b.call(targets[reduction], b.call(aten.index.Tensor, x, columns), updates)
+    if box := _as_box(places):
+        return _write_box(b, x, b.reshape(updates, (*map(len, box), *rest)), box, 0)
+    return b.call(aten.index_put.default, x, columns, updates)
+
+
+@converters.on("ScatterND")
+def _scatter_nd(call: Call, x: Operand, indices: Operand, updates: Operand) -> Any:
+    return _scatter(call, x, _columns(call.b, indices), updates)
+
+
+@converters.on("ScatterElements Scatter")
+def _scatter_elements(call: Call, x: Operand, indices: Operand, updates: Operand) -> Any:
+    columns: list[Any] = [_positions(shape_of(indices), axis) for axis in range(rank_of(x))]
+    columns[call["axis"]] = indices
+    return _scatter(call, x, columns, updates)
+
+
+@converters.on("Compress", moves=True)
+def _compress(call: Call, x: Operand, condition: Operand) -> Any:
+    kept = constant(condition, "condition").nonzero().flatten()
+    if call["axis"] is None:
+        return gather(call.b, call.b.reshape(x, (-1,)), 0, kept)
+    return gather(call.b, x, call["axis"], kept)
+
+
+@converters.on("OneHot")
+def _one_hot(call: Call, indices: Operand, depth: Operand, values: Operand) -> Any:
+    count, (off, on) = int(constant(depth, "depth")), constant(values, "values")
+    require_small([count, count])
+    require_small([*shape_of(indices), count])
+    indices = call.b.cast(indices, torch.int64)
+    if isinstance(indices, Tensor):  # one that is out of range gives a row without a 1
+        hot = torch.where(indices < 0, indices + count, indices)[..., None] == torch.arange(count)
+        rows = torch.where(hot, on, off)
+    else:
+        rows = gather(call.b, torch.where(torch.eye(count, dtype=torch.bool), on, off), 0, indices)
+    return call.b.move_axis(call.b.cast(rows, dtype_of(values)), -1, call["axis"])
