@@ -6,46 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mcu_core.base.arrays import Array
+from mcu_core.ir import q31
 from mcu_core.ir.fixed_point import Rescale, saturate, shift_half_away, shift_half_up, wrap32
 from mcu_core.ir.ops.base import ACTIVATIONS, Op, Rescaling
-
-_ONE = 2**31 - 1
-
-
-def _q31(value: float) -> int:
-    return round(value * 2**31)
-
-
-def _multiply(left: Array, right: Array | int) -> Array:
-    """The Q31 product of gemmlowp, whose halves go towards plus infinity."""
-    return shift_half_up(left * right, 31)
-
-
-def _exp_of_negative(values: Array) -> Array:
-    """Q5.26 to Q31: a Taylor series within a quarter, times a factor for each higher bit."""
-    within = (values & (2**24 - 1)) - 2**24
-    x = (within << 5) + 2**28
-    square = _multiply(x, x)
-    higher = shift_half_away(_multiply(square, square), 2) + _multiply(square, x)
-    series = x + shift_half_away(_multiply(higher, _q31(1 / 3)) + square, 1)
-    result = _q31(math.exp(-1 / 8)) + _multiply(series, _q31(math.exp(-1 / 8)))
-    for bit in range(7):
-        scaled = _multiply(result, _q31(math.exp(-(2.0 ** (bit - 2)))))
-        result = np.where((within - values) & (1 << (24 + bit)), scaled, result)
-    return np.where(values == 0, _ONE, result)
-
-
-def _reciprocal_of_one_plus(values: Array) -> Array:
-    """1 / (1 + x) in Q31, by three Newton steps in Q2.29."""
-    half = (values + _ONE + 1) >> 1
-    x = round(48 / 17 * 2**29) + _multiply(half, round(-32 / 17 * 2**29))
-    for _ in range(3):
-        x = x + saturate(_multiply(x, 2**29 - _multiply(half, x)) << 2, "int32")
-    return saturate(x << 1, "int32")
-
-
-def _bit_length(values: Array) -> Array:
-    return np.asarray(np.frexp(values.astype(np.float64))[1], np.int64)
 
 
 def require_int8_rows(op: Op, longest: int) -> None:
@@ -75,8 +38,8 @@ class Softmax(Op):
         """In Q31, for each distance of 0..255 below the row's maximum."""
         difference = -np.arange(256, dtype=np.int64)
         counted = difference >= self.diff_min
-        scaled = _multiply(np.where(counted, difference, 0) << self.shift, self.multiplier)
-        return np.where(counted, _exp_of_negative(scaled), 0)
+        scaled = q31.multiply(np.where(counted, difference, 0) << self.shift, self.multiplier)
+        return np.where(counted, q31.exp_of_negative(scaled), 0)
 
     row_by_row = True
 
@@ -89,14 +52,16 @@ class Softmax(Op):
     def compute(self, *inputs: Array) -> Array:
         powers = self.exponentials()[inputs[0].max(-1, keepdims=True) - inputs[0]]
         total = shift_half_away(powers, 12).sum(-1, keepdims=True)
-        headroom = 32 - _bit_length(total)
-        reciprocal = _reciprocal_of_one_plus((total << headroom) - 2**31)
-        return saturate(shift_half_away(_multiply(powers, reciprocal), 35 - headroom) - 128, "int8")
+        headroom = 32 - q31.bit_length(total)
+        reciprocal = q31.reciprocal_of_one_plus((total << headroom) - 2**31)
+        return saturate(
+            shift_half_away(q31.multiply(powers, reciprocal), 35 - headroom) - 128, "int8"
+        )
 
 
 def _log2(total: Array) -> Array:
     """Q15 to Q16, one bit for each squaring of a 16-bit mantissa."""
-    result = _bit_length(total) - 16
+    result = q31.bit_length(total) - 16
     mantissa = total >> result
     for _ in range(16):
         mantissa = (mantissa * mantissa) >> 15
