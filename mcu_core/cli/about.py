@@ -34,7 +34,7 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
         kind: [
             {
                 "name": name,
-                "description": item.description,
+                "description": item.description or getattr(item, "note", ""),
                 "options": describe_options(getattr(item, "Options", NoOptions)),
             }
             for name, item in getattr(known, kind).items()

@@ -19,6 +19,7 @@ class TimingModel(ABC):
 
     name: str
     note: str
+    description: str = ""
 
     @abstractmethod
     def supports(self, target: Target) -> bool: ...

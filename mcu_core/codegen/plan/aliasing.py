@@ -1,6 +1,7 @@
 """Gives each tensor a view of a block. Tensors that hold the same bytes share them."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,9 +10,14 @@ from mcu_core.ir import Concat, Graph, Op, Reshape, Slice, Tensor, Transpose
 from mcu_core.model.memory_format import keeps_byte_order
 
 
-def assign_views(graph: Graph, share_parts: bool) -> dict[Tensor, BlockPart]:
-    """With `share_parts`, slices stay in their source and parts are written into their concat."""
-    inside: dict[Tensor, tuple[Tensor, int]] = {}
+def assign_views(
+    graph: Graph, share_parts: bool, overwrites: Mapping[Tensor, Tensor]
+) -> dict[Tensor, BlockPart]:
+    """With `share_parts`, slices stay in their source and parts are written into their concat.
+
+    Each key of `overwrites` takes the place of its value.
+    """
+    inside = {new: (old, 0) for new, old in overwrites.items()}
     initial = {state.read: state.initial for state in graph.states}
 
     def locate(tensor: Tensor) -> tuple[Tensor, int]:

@@ -13,20 +13,24 @@ from mcu_core.codegen.plan.schedule import (
     Schedule,
     Step,
 )
+from mcu_core.codegen.plan.updates import find_updates
 from mcu_core.codegen.selection import Selector
-from mcu_core.ir import Gather, Graph, Op, Tensor
+from mcu_core.ir import Graph, Op, Tensor
 
 
 def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Schedule:
-    views = assign_views(graph, share_parts)
+    in_place = find_updates(graph)
+    graph = in_place.graph
+    views = assign_views(graph, share_parts, in_place.overwrites)
     steps = [_operator_step(op, views, selector) for op in graph.ops]
     makers = {t: step for op, step in zip(graph.ops, steps, strict=True) for t in op.outputs}
     follows = {
         step: [makers[tensor] for tensor in op.inputs if tensor in makers]
+        + [makers[other.output] for other in in_place.waits.get(op, ())]
         for op, step in zip(graph.ops, steps, strict=True)
     }
     # As in the reference, an inference that fails leaves the state as it was.
-    fallible = [makers[op.output] for op in graph.ops if isinstance(op, Gather)]
+    fallible = [makers[op.output] for op in graph.ops if op.may_fail]
 
     def add(step: Step, earlier: list[Step], source: Tensor) -> Step:
         follows[step] = [*earlier, *([makers[source]] if source in makers else [])]

@@ -2,8 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import ClassVar
 
 import numpy as np
@@ -30,6 +31,9 @@ class Op(ABC):
     # Whether each row along the output's last axis depends only on the same row of the inputs.
     # The planner can then run the operator in bands, and a stream on its new rows alone.
     row_by_row: ClassVar[bool] = False
+    # From an output's index to an input's, where it is that input with some values changed. For a
+    # state, both may get one address. Where they do not, the kernel copies the input first.
+    updates: ClassVar[Mapping[int, int]] = MappingProxyType({})
 
     name: str
     inputs: tuple[Tensor, ...]
@@ -50,6 +54,11 @@ class Op(ABC):
     @property
     def macs(self) -> int:
         return 0
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether some inputs fail the inference."""
+        return False
 
     def check(self) -> None:  # noqa: B027
         """Raises GraphError unless the types, shapes and limits suit, and no sum can overflow."""

@@ -115,6 +115,10 @@ class Gather(Op):
 
     axis: int
 
+    @property
+    def may_fail(self) -> bool:
+        return self.inputs[1].data is None
+
     def check(self) -> None:
         self.require_tensors(2)
         values, indices = self.inputs
