@@ -16,7 +16,7 @@ from mcu_core.stages.kernels import KernelContext
 Element = Callable[[Sequence[str], str, str], list[str]]
 
 
-def _each_element(
+def each_element(
     op: Op,
     element: Element,
     modules: Sequence[str],
@@ -60,7 +60,7 @@ def add(op: Add, context: KernelContext) -> Code:
         return lines + rescaler.finish(op, "(int32_t)(left + right)", index, channel)
 
     rescales = [op.rescale, *op.input_rescales]
-    return _each_element(op, element, ["arithmetic"], rescaler.tables, rescales)
+    return each_element(op, element, ["arithmetic"], rescaler.tables, rescales)
 
 
 def mul(op: Mul, context: KernelContext) -> Code:
@@ -70,7 +70,7 @@ def mul(op: Mul, context: KernelContext) -> Code:
         product = " * ".join(map(centred, op.inputs, values))
         return rescaler.finish(op, product, index, channel)
 
-    return _each_element(op, element, ["arithmetic"], rescaler.tables, [op.rescale])
+    return each_element(op, element, ["arithmetic"], rescaler.tables, [op.rescale])
 
 
 def extremum(op: Minimum | Maximum, context: KernelContext) -> Code:
@@ -80,7 +80,7 @@ def extremum(op: Minimum | Maximum, context: KernelContext) -> Code:
         left, right = values
         return [f"output0[{index}] = {left} {wins} {right} ? {left} : {right};"]
 
-    return _each_element(op, element, [], {})
+    return each_element(op, element, [], {})
 
 
 def requantize(op: Requantize, context: KernelContext) -> Code:
@@ -91,7 +91,7 @@ def requantize(op: Requantize, context: KernelContext) -> Code:
     def element(values: Sequence[str], index: str, channel: str) -> list[str]:
         return rescaler.finish(op, centred(op.input, values[0]), index, channel)
 
-    return _each_element(op, element, ["arithmetic"], rescaler.tables, [op.rescale])
+    return each_element(op, element, ["arithmetic"], rescaler.tables, [op.rescale])
 
 
 def prelu(op: Prelu, context: KernelContext) -> Code:
@@ -109,7 +109,7 @@ def prelu(op: Prelu, context: KernelContext) -> Code:
             store(op, "scaled", index),
         ]
 
-    return _each_element(op, element, ["arithmetic"], rescaler.tables, rescales)
+    return each_element(op, element, ["arithmetic"], rescaler.tables, rescales)
 
 
 def _table_pays(op: Op, rescales: Sequence[Rescale], context: KernelContext) -> bool:
@@ -136,7 +136,7 @@ def lookup(op: Lookup, context: KernelContext) -> Code:
             value = f"mcu_interpolate{bits}(table, {values[0]})"
             return [f"output0[{index}] = ({op.output.dtype}_t){value};"]
 
-        return _each_element(op, interpolated, ["interpolate"], {"table": table})
+        return each_element(op, interpolated, ["interpolate"], {"table": table})
 
     # Indexed by the unsigned byte, which saves an add.
     table = np.roll(op.table.astype(op.output.dtype), np.iinfo(op.input.dtype).min)
@@ -144,4 +144,4 @@ def lookup(op: Lookup, context: KernelContext) -> Code:
     def element(values: Sequence[str], index: str, channel: str) -> list[str]:
         return [f"output0[{index}] = table[(uint8_t){values[0]}];"]
 
-    return _each_element(op, element, [], {"table": table}, unroll=unrolling(context))
+    return each_element(op, element, [], {"table": table}, unroll=unrolling(context))
