@@ -195,6 +195,17 @@ class Assembly:
         `subroutines` are lines to place after the exit.
         """
         code = re.sub(r"/\*.*?\*/", "", "\n".join([*self.lines, *subroutines]))
+        entry, leave = self._entry_and_exit(code)
+        lines = [*(f"    {x}" for x in entry), *self.lines, *(f"    {x}" for x in leave)]
+        body = "\n".join(self._laid_out([*lines, *subroutines]))
+        signature = ", ".join(self.parameters) or "void"
+        digest = hashlib.sha256(f"{summary}{signature}{body}".encode()).hexdigest()
+        name = f"{stem}_{digest[:8]}"
+        declaration = f"void {name}({signature});"
+        source = _FILE.format(name=name, summary=summary, declaration=declaration, body=body)
+        return Function(name, declaration, source)
+
+    def _entry_and_exit(self, code: str) -> tuple[list[str], list[str]]:
         named = set(re.findall(r"\b[rq]\d+\b", code))
         saved = [register for register in _CALLEE_SAVED if register in named]
         vectors = max((VECTOR.index(q) - 3 for q in VECTOR[4:] if q in named), default=0)
@@ -210,14 +221,11 @@ class Assembly:
         leave.append("pop {" + ", ".join([*saved, "pc"]) + "}")
         if ".Larguments" in code:
             entry.insert(0, f".set .Larguments, {frame + 16 * vectors + 4 * len(saved) + 4}")
-        lines = [*(f"    {x}" for x in entry), *self.lines, *(f"    {x}" for x in leave)]
-        body = "\n".join([*lines, *subroutines])
-        signature = ", ".join(self.parameters) or "void"
-        digest = hashlib.sha256(f"{summary}{signature}{body}".encode()).hexdigest()
-        name = f"{stem}_{digest[:8]}"
-        declaration = f"void {name}({signature});"
-        source = _FILE.format(name=name, summary=summary, declaration=declaration, body=body)
-        return Function(name, declaration, source)
+        return entry, leave
+
+    def _laid_out(self, lines: list[str]) -> list[str]:
+        """A last look at the whole function, for an instruction set that needs one."""
+        return lines
 
     @contextmanager
     def aside(self) -> Iterator[list[str]]:
