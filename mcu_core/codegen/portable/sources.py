@@ -65,6 +65,7 @@ def _function(code: Code, op: Op) -> tuple[str, str]:
     types = {f"input{i}": f"const {c_type(t.dtype)}" for i, t in enumerate(op.inputs)}
     types |= {f"output{i}": c_type(t.dtype) for i, t in enumerate(op.outputs)}
     types |= {k: f"const {c_type(np.dtype(v.dtype).name)}" for k, v in code.constants.items()}
+    types["scratch"] = "void"
     body = "\n".join(indent(code.lines))
     used = identifiers(body)
     names = [name for name in types if name in used]
