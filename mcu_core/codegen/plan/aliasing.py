@@ -11,13 +11,13 @@ from mcu_core.model.memory_format import keeps_byte_order
 
 
 def assign_views(
-    graph: Graph, share_parts: bool, overwrites: Mapping[Tensor, Tensor]
+    graph: Graph, share_parts: bool, overwrites: Mapping[Tensor, Tensor] | None = None
 ) -> dict[Tensor, BlockPart]:
     """With `share_parts`, slices stay in their source and parts are written into their concat.
 
     Each key of `overwrites` takes the place of its value.
     """
-    inside = {new: (old, 0) for new, old in overwrites.items()}
+    inside = {new: (old, 0) for new, old in (overwrites or {}).items()}
     initial = {state.read: state.initial for state in graph.states}
 
     def locate(tensor: Tensor) -> tuple[Tensor, int]:
