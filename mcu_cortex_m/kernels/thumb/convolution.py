@@ -13,7 +13,7 @@ from mcu_core.ir.analysis.transposed import parts_of
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, Slot
 from mcu_cortex_m.kernels.thumb.elementwise import Combiner
-from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, for_each, temporaries
+from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, per_group_and_image, temporaries
 from mcu_cortex_m.kernels.thumb.endings import AddResidual, Ending, Scatter
 from mcu_cortex_m.kernels.thumb.gather import Gather
 from mcu_cortex_m.kernels.thumb.requantize import for_weighted
@@ -115,16 +115,7 @@ class _Convolution:
             ("scratch", 0, 0),
             *others,
         ]
-        counts = {"group": self.groups, "image": self.geometry.batch}
-        arguments = []
-        for pointer, *steps in pointers:
-            moves = zip(counts, steps, strict=True)
-            terms = [f"{name} * {step}" for name, step in moves if step and counts[name] > 1]
-            arguments.append(" + ".join([pointer, *terms]))
-        call = function.call(*arguments)
-        for name, count in counts.items():
-            call = for_each(name, count, call) if count > 1 else call
-        return call
+        return per_group_and_image(function, self.groups, self.geometry.batch, pointers)
 
     def _emit(self) -> None:
         asm, style = self.asm, self.style

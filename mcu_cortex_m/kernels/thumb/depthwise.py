@@ -1,10 +1,10 @@
-"""Depthwise convolution: a few outputs of a row stay in registers while the channels pass by.
+"""Depthwise convolution of int8 on Thumb-2.
 
-Each input is loaded once for a tile, and feeds every output whose window holds it. Each kind of
-border has its own code. Compact code loops over the window's rows instead, and takes the zero
-point off the inputs so that it can skip padding.
+Fast code has a copy for each kind of border. Compact code loops over the window's rows instead,
+and takes the zero point off the inputs so that it can skip padding.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,11 +12,10 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir import DepthwiseConv2d
-from mcu_core.ir.analysis.bounds import filters_of
-from mcu_core.ir.analysis.geometry import Geometry, runs
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly
-from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, as_words, compare, per_image, temporaries
+from mcu_cortex_m.kernels.thumb.depthwise_loops import DepthwiseLoops
+from mcu_cortex_m.kernels.thumb.emit import Style, as_words, compare, temporaries
 from mcu_cortex_m.kernels.thumb.requantize import for_weighted
 
 _WEIGHT_REGISTERS = 3
@@ -31,17 +30,7 @@ def depthwise(op: DepthwiseConv2d, style: Style) -> Kernel | None:
         writer = _Rolled(op, style)
         if writer.estimated_lines() > _MAX_COMPACT_LINES:
             return None
-    stream, geometry = writer.stream(), writer.geometry
-    writer.emit(stream)
-    rows, columns = geometry.rows, geometry.columns
-    summary = (
-        f"Depthwise convolution {rows.size}x{columns.size}, {geometry.filters} channels,"
-        f" {rows.outputs}x{columns.outputs} outputs, {writer.width} at a time."
-    )
-    function = style.finish(writer.asm, "depthwise", summary)
-    call = per_image(function, geometry, "stream")
-    overlap = {0: geometry.lead(writer.width)}
-    return style.kernel("depthwise", [function], call, {"stream": stream.ravel()}, overlap=overlap)
+    return writer.kernel()
 
 
 @dataclass(frozen=True)
@@ -82,67 +71,16 @@ class _Sums:
         self._waiting = []
 
 
-class _Depthwise:
-    """The loops over rows, tiles and channels. Subclasses accumulate a window."""
+class _Depthwise(DepthwiseLoops):
+    """Subclasses accumulate a window."""
 
-    most_outputs = 6
     centred = False
 
-    def __init__(self, op: DepthwiseConv2d, style: Style) -> None:
-        self.op, self.style = op, style
-        self.geometry = geometry = Geometry.of(op).with_long_rows()
-        self.weights = filters_of(op).reshape(-1, geometry.rows.size, geometry.columns.size)
-        outputs = geometry.columns.outputs
-        self.width = -(-outputs // -(-outputs // self.most_outputs))
-        firsts = range(0, outputs, self.width)
-        tiles = [range(first, min(first + self.width, outputs)) for first in firsts]
-        self.tiles = runs(tiles, lambda tile: tuple(map(geometry.columns.taps, tile)))
-        self.asm = Assembly("const int8_t *input", "int8_t *output", "const int32_t *stream")
-
-    def estimated_lines(self) -> int:
-        return len(self.tiles) * self.width * (2 * self.geometry.columns.size + 5)
-
-    def stream(self) -> Array:
+    def _stream(self) -> Array:
         """[channel, word]: the start of the sum, the weights, and the requantization words."""
         self.requantizer = for_weighted(self.op, self.style.dsp, centred=self.centred)
         start, words = self.requantizer.start[:, None], self.requantizer.words()
         return np.hstack([as_words(start), self._packed_weights(), as_words(words)])
-
-    def emit(self, stream: Array) -> None:
-        asm, geometry = self.asm, self.geometry
-        self.input, self.output, self.constants = (Cursor(asm, x) for x in asm.arguments)
-        self.stream_bytes, self.channel_bytes = stream.nbytes, stream[0].nbytes
-        with temporaries(asm, 1) as (end,):
-            asm.add(end, self.constants.register, stream.nbytes)
-            self.stream_end = asm.slot(end)
-        corner = (
-            geometry.rows.before * geometry.row_bytes + geometry.columns.before * geometry.channels
-        )
-        asm.advance(self.input.register, -corner)
-        self._rows()
-
-    def _row(self, rows: Sequence[int]) -> None:
-        """One row of outputs, whose windows have only `rows` inside the input."""
-        asm, geometry = self.asm, self.geometry
-        step = geometry.columns.stride * geometry.channels
-        for tile, count in self.tiles:
-            with asm.repeat(count, "", spill=True):
-                self._tile(tile, rows)
-                asm.advance(self.input.register, len(tile) * step - geometry.channels)
-                asm.advance(self.output.register, (len(tile) - 1) * geometry.filters)
-                asm.advance(self.constants.register, -self.stream_bytes)
-        covered = geometry.columns.outputs * step
-        asm.advance(self.input.register, geometry.rows.stride * geometry.row_bytes - covered)
-
-    def _tile(self, tile: range, rows: Sequence[int]) -> None:
-        asm, top = self.asm, self.asm.label()
-        asm.place(top)
-        with asm.repeat(self.op.depth_multiplier, "", spill=True):
-            self._channel(tile, rows)
-        asm.advance(self.input.register, 1)
-        with temporaries(asm, 1) as (end,):
-            asm(f"ldr {end}, {self.stream_end}", f"cmp {self.constants.register}, {end}")
-        asm(f"bne {top}")
 
     def _channel(self, tile: range, rows: Sequence[int]) -> None:
         asm, requantizer = self.asm, self.requantizer
@@ -162,32 +100,14 @@ class _Depthwise:
         self.constants.move(self.channel_bytes)
         self.constants.settle()
 
-    def _uses(self, tile: range, chunk: _Chunk) -> list[tuple[int, list[tuple[int, int]]]]:
-        """For each column from the tile's corner on, its (output, weight of the chunk) pairs."""
-        columns, uses = self.geometry.columns, dict[int, list[tuple[int, int]]]()
-        for output in range(len(tile)):
-            for index, tap in enumerate(chunk.columns):
-                column = output * columns.stride + tap * columns.dilation
-                uses.setdefault(column, []).append((output, index))
-        return sorted(uses.items())
-
-    def _inside(self, tile: range, column: int) -> bool:
-        columns = self.geometry.columns
-        return 0 <= columns.position(tile.start) + column < columns.inputs
-
     def _load_input(self, register: str, row: int, column: int) -> None:
-        geometry = self.geometry
-        offset = row * geometry.rows.dilation * geometry.row_bytes + column * geometry.channels
-        self.asm(f"ldrsb {register}, {self.input.at(offset)}")
+        self.asm(f"ldrsb {register}, {self.input.at(self._offset(row, column))}")
 
-    def _packed_weights(self) -> Array:
-        raise NotImplementedError
+    @abstractmethod
+    def _packed_weights(self) -> Array: ...
 
-    def _rows(self) -> None:
-        raise NotImplementedError
-
-    def _window(self, tile: range, rows: Sequence[int], sums: _Sums) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _window(self, tile: range, rows: Sequence[int], sums: _Sums) -> None: ...
 
 
 class _Unrolled(_Depthwise):
@@ -253,7 +173,7 @@ class _Unrolled(_Depthwise):
         sums: _Sums,
     ) -> None:
         """Loads come in twos, because a load right after another saves a cycle."""
-        uses, at_once = self._uses(tile, chunk), 2 // len(rows)
+        uses, at_once = self._uses(tile, chunk.columns), 2 // len(rows)
         for first in range(0, len(uses), at_once):
             batch = list(zip(values, uses[first : first + at_once], strict=False))
             for value, (column, _) in batch:
@@ -348,7 +268,7 @@ class _Rolled(_Depthwise):
                 )
                 for index in range(chunk.registers):
                     asm(f"ldrsb {weights[index]}, {self.constants.at(chunk.offset + index)}")
-                for column, pairs in self._uses(tile, chunk):
+                for column, pairs in self._uses(tile, chunk.columns):
                     if self._inside(tile, column):
                         self._load_input(value, 0, column)
                         asm.advance(value, -self.op.input.zero_point)

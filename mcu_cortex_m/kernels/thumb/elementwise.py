@@ -77,7 +77,8 @@ def _centred(op: Add | Mul) -> list[Array]:
     return [stored - tensor.zero_point for tensor in op.inputs]
 
 
-def _terms(op: Add) -> list[Array]:
+def terms_of(op: Add) -> list[Array]:
+    """What each input adds to the sum, in the order of its unsigned bytes."""
     pairs = zip(op.input_rescales, _centred(op), strict=True)
     return [scale.apply(values << op.left_shift) for scale, values in pairs]
 
@@ -88,7 +89,7 @@ class TableAdder(_Requantizing):
     load = "ldrb"
 
     def __init__(self, op: Add, style: Style) -> None:
-        first, second = _terms(op)
+        first, second = terms_of(op)
         super().__init__(op, style, np.add.outer(first, second))
         self.constants = {
             "first_terms": (first + self.start).astype(np.int32),
@@ -105,7 +106,7 @@ class ComputedAdder(_Requantizing):
     """Rescales each input as the reference does, and saves the tables' 2 KB."""
 
     def __init__(self, op: Add, style: Style) -> None:
-        super().__init__(op, style, np.add.outer(*_terms(op)))
+        super().__init__(op, style, np.add.outer(*terms_of(op)))
         self.op = op
 
     def _combine(self, asm: Assembly, a: str, b: str, spare: str, words: Sequence[str]) -> None:

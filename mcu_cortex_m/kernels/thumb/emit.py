@@ -25,6 +25,12 @@ class Style:
     def unroll(self, fast: int, small: int = 1) -> int:
         return small if self.compact else fast
 
+    def assembly(self, *parameters: str) -> Assembly:
+        return Assembly(*parameters)
+
+    def cursor(self, asm: Assembly, register: str) -> "Cursor":
+        return Cursor(asm, register)
+
     def finish(self, asm: Assembly, kind: str, summary: str) -> Function:
         return asm.finish(f"{self.prefix}{self._library}_{kind}", summary)
 
@@ -135,13 +141,15 @@ def nested_loops(
             cursor.move(step - inner_count * inner_step)
 
 
-def unrolled(asm: Assembly, count: int, most: int, *cursors: Cursor) -> Iterator[None]:
+def unrolled(
+    asm: Assembly, count: int, most: int, *cursors: Cursor, spill: bool = False
+) -> Iterator[None]:
     """Makes the caller's `for` body run `count` times, written at most `most` times in a loop."""
     if count <= most:
         yield from [None] * count
         return
     factor = min(range(most, most // 2, -1), key=lambda copies: count % copies)
-    with loop(asm, count // factor, *cursors):
+    with loop(asm, count // factor, *cursors, spill=spill):
         yield from [None] * factor
     yield from [None] * (count % factor)
 
@@ -202,6 +210,22 @@ def per_image(function: Function, geometry: Geometry, *constants: str) -> str:
     output_bytes = geometry.rows.outputs * geometry.columns.outputs * geometry.filters
     pointers = f"input0 + image * {geometry.image_bytes}", f"output0 + image * {output_bytes}"
     return for_each("image", geometry.batch, function.call(*pointers, *constants))
+
+
+def per_group_and_image(
+    function: Function, groups: int, images: int, pointers: Sequence[tuple[str, int, int]]
+) -> str:
+    """Calls `function` for each. `pointers` come with their steps for a group and for an image."""
+    counts = {"group": groups, "image": images}
+    arguments = []
+    for pointer, *steps in pointers:
+        moves = zip(counts, steps, strict=True)
+        terms = [f"{name} * {step}" for name, step in moves if step and counts[name] > 1]
+        arguments.append(" + ".join([pointer, *terms]))
+    call = function.call(*arguments)
+    for name, count in counts.items():
+        call = for_each(name, count, call) if count > 1 else call
+    return call
 
 
 def for_each(variable: str, count: int, statement: str) -> str:

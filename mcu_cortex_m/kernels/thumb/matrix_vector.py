@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.ir import Weighted
+from mcu_core.ir import Conv2d, Linear, Weighted
 from mcu_core.ir.analysis.bounds import Requantization, filters_of
-from mcu_core.ir.analysis.geometry import round_up
+from mcu_core.ir.analysis.geometry import Geometry, round_up
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly
 from mcu_cortex_m.kernels.thumb import packing
@@ -26,6 +26,12 @@ from mcu_cortex_m.kernels.thumb.emit import (
     unrolled,
 )
 from mcu_cortex_m.kernels.thumb.requantize import Requantizer, for_weighted
+
+
+def is_one_row(op: Conv2d | Linear) -> bool:
+    """Whether each output channel is one sum over the whole input."""
+    whole = op.weights[0].size == op.input.size and op.output.size == len(op.weights)
+    return whole and not Geometry.of(op).padded
 
 
 def matrix_vector(op: Weighted, style: Style) -> Kernel:

@@ -1,4 +1,4 @@
-"""Registers the DSP and Thumb-2 kernel libraries."""
+"""Registers the DSP, Thumb-2 and Thumb-1 kernel libraries."""
 
 from __future__ import annotations
 
@@ -38,6 +38,22 @@ class DspKernels(Thumb2Kernels):
     condition = f"{Thumb2Kernels.condition} && defined(__ARM_FEATURE_DSP)"
 
 
+class Thumb1Kernels(KernelLibrary):
+    name = "thumb1"
+    description = "Generated assembly for Cortex-M0+"
+    priority = 2
+    condition = "defined(__GNUC__) && defined(__thumb__) && !defined(__ARM_BIG_ENDIAN)"
+
+    def supports(self, target: Target) -> bool:
+        return target.instruction_set == "armv6-m"
+
+    def select(self, op: Op, context: KernelContext) -> Kernel | None:
+        from mcu_cortex_m.kernels.thumb1.assembly import Thumb1Style
+        from mcu_cortex_m.kernels.thumb1.selection import select
+
+        return select(op, Thumb1Style(context.prefix, False, context.optimize == "size"))
+
+
 @hookimpl
 def mcu_kernel_libraries() -> list[KernelLibrary]:
-    return [DspKernels(), Thumb2Kernels()]
+    return [DspKernels(), Thumb2Kernels(), Thumb1Kernels()]

@@ -1,13 +1,12 @@
 """Which generator an operator's shape goes to."""
 
 from mcu_core import ir
-from mcu_core.ir.analysis.geometry import Geometry
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.thumb.convolution import convolution, transposed_convolution
 from mcu_cortex_m.kernels.thumb.depthwise import depthwise
 from mcu_cortex_m.kernels.thumb.elementwise import combiner_for, elementwise
 from mcu_cortex_m.kernels.thumb.emit import Style
-from mcu_cortex_m.kernels.thumb.matrix_vector import matrix_vector
+from mcu_cortex_m.kernels.thumb.matrix_vector import is_one_row, matrix_vector
 from mcu_cortex_m.kernels.thumb.pooling import pool, reduction
 from mcu_cortex_m.kernels.thumb.recurrent import recurrent
 from mcu_cortex_m.kernels.thumb.transpose import transpose
@@ -26,8 +25,8 @@ def select(op: ir.Op, style: Style) -> Kernel | None:
         case _ if any(tensor.dtype != "int8" for tensor in tensors):
             return None
         case ir.Conv2d() | ir.Linear():
-            return matrix_vector(op, style) if _is_one_row(op) else convolution(op, style)
-        case ir.ConvAdd() if op.conv.groups == 1 and not _is_one_row(op.conv):
+            return matrix_vector(op, style) if is_one_row(op) else convolution(op, style)
+        case ir.ConvAdd() if op.conv.groups == 1 and not is_one_row(op.conv):
             adder = combiner_for(op.add, style)
             return convolution(op.conv, style, adder) if adder else None
         case ir.TransposeConv2d():
@@ -43,9 +42,3 @@ def select(op: ir.Op, style: Style) -> Kernel | None:
         case ir.Transpose():
             return transpose(op, style)
     return None
-
-
-def _is_one_row(op: ir.Conv2d | ir.Linear) -> bool:
-    """Whether each output channel is one sum over the whole input."""
-    whole = op.weights[0].size == op.input.size and op.output.size == len(op.weights)
-    return whole and not Geometry.of(op).padded
