@@ -1,4 +1,4 @@
-"""Operators with chosen values, and a check of them, for the DSP and Thumb-2 kernels."""
+"""Operators with chosen values, and a check of them, for the DSP, Thumb-2 and Thumb-1 kernels."""
 
 from dataclasses import replace
 
@@ -8,11 +8,16 @@ import pytest
 from mcu_core import ir
 from mcu_core.ir.random.elementwise import add_of
 from mcu_core.testing.kernels import check_kernels
-from mcu_cortex_m.kernels.thumb.plugin import DspKernels, Thumb2Kernels
+from mcu_cortex_m.kernels.thumb.plugin import DspKernels, Thumb1Kernels, Thumb2Kernels
 from tests.support.firmware import build_of
 
-LIBRARIES = {"cortex-m4": DspKernels(), "cortex-m3": Thumb2Kernels()}
-on_both_cores = pytest.mark.parametrize("target", LIBRARIES)
+LIBRARIES = {
+    "cortex-m4": DspKernels(),
+    "cortex-m3": Thumb2Kernels(),
+    "cortex-m0plus": Thumb1Kernels(),
+}
+on_both_cores = pytest.mark.parametrize("target", ["cortex-m4", "cortex-m3"])
+on_each_instruction_set = pytest.mark.parametrize("target", LIBRARIES)
 for_speed_and_size = pytest.mark.parametrize("optimize", ["speed", "size"])
 
 

@@ -26,9 +26,10 @@ def depthwise(op: DepthwiseConv2d, style: Style) -> Kernel | None:
 
 class _Depthwise(DepthwiseLoops):
     asm: Thumb1Assembly
-    most_outputs = 5
 
     def __init__(self, op: DepthwiseConv2d, style: Style) -> None:
+        # The output must start a whole tile below its input, which takes RAM if pixels are large.
+        self.most_outputs = 5 if op.output.shape[-1] < 64 else 3
         super().__init__(op, style)
         width = self.geometry.columns.size
         self.chunks = [range(left, min(left + _CHUNK, width)) for left in range(0, width, _CHUNK)]
@@ -79,7 +80,7 @@ class _Depthwise(DepthwiseLoops):
 
     def _chunk(self, tile: range, row: int, chunk: range, sums: Sequence[str]) -> None:
         asm, blank, done = self.asm, self.asm.label(), self.asm.label()
-        tested = self._branch_if_padding(row, None)
+        tests = self._padding_tests(row)
         with temporaries(asm, len(chunk)) as weights:
             first, *others = weights
             asm(f"ldm {self.constants.register}!, {{{first}}}")
@@ -88,7 +89,7 @@ class _Depthwise(DepthwiseLoops):
             if others[1:]:
                 asm(f"sxth {others[1]}, {first}", f"asrs {others[1]}, {others[1]}, #8")
             asm(f"sxtb {first}, {first}")
-            self._branch_if_padding(row, blank)
+            self._branch_if_padding(tests, blank)
             for column, pairs in self._uses(tile, chunk):
                 if self._inside(tile, column):
                     self._load(self._offset(row, column))
@@ -96,7 +97,7 @@ class _Depthwise(DepthwiseLoops):
                 elif self.op.input.zero_point:
                     asm.constant(self.value, self.op.input.zero_point)
                     self._multiply(pairs, weights, sums)
-            if tested:
+            if tests:
                 self.known_offset = None
                 if self.op.input.zero_point:
                     asm(f"b {done}")
@@ -107,20 +108,22 @@ class _Depthwise(DepthwiseLoops):
                     asm(f"muls {first}, {self.value}", *(f"add {x}, {first}" for x in sums))
                 asm.place(done)
 
-    def _branch_if_padding(self, row: int, label: str | None) -> bool:
-        """Whether this row of the window is ever padding. Without a label, writes no code."""
-        asm, rows = self.asm, self.geometry.rows
+    def _padding_tests(self, row: int) -> list[tuple[int, str]]:
+        """For which rows of outputs this row of the window is padding: limits, with conditions."""
+        rows = self.geometry.rows
         inside = [y for y in range(rows.outputs) if 0 <= rows.position(y, row) < rows.inputs]
-        limits = [(inside[0], "lo"), (inside[-1] + 1, "hs")] if inside else [(rows.outputs, "lo")]
-        limits = [x for x in limits if x not in ((0, "lo"), (rows.outputs, "hs"))]
-        if limits and label:
+        tests = [(inside[0], "lo"), (inside[-1] + 1, "hs")] if inside else [(rows.outputs, "lo")]
+        return [test for test in tests if test not in ((0, "lo"), (rows.outputs, "hs"))]
+
+    def _branch_if_padding(self, tests: Sequence[tuple[int, str]], label: str) -> None:
+        asm = self.asm
+        if tests:
             asm(f"ldr {self.value}, {self.y}")
-            asm.release(self.product)
-            for limit, condition in limits:
-                asm.compare(self.value, limit)
-                asm(f"b{condition} {label}")
-            asm.take("", [self.product])
-        return bool(limits)
+        asm.release(self.product)
+        for limit, condition in tests:
+            asm.compare(self.value, limit)
+            asm(f"b{condition} {label}")
+        asm.take("", [self.product])
 
     def _load(self, offset: int) -> None:
         asm, pointer = self.asm, self.input.register

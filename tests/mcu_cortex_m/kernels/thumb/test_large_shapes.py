@@ -8,6 +8,7 @@ from tests.support.thumb import (
     for_speed_and_size,
     like_trained,
     on_both_cores,
+    on_each_instruction_set,
     pool,
     same,
     transpose,
@@ -15,7 +16,7 @@ from tests.support.thumb import (
 )
 
 
-@on_both_cores
+@on_each_instruction_set
 @for_speed_and_size
 def test_convolutions(target, optimize):
     draw = Draw(1)

@@ -22,7 +22,11 @@ def kernel_for(op, target="cortex-m4"):
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [("cortex-m3", "thumb2_linear"), ("cortex-m33", "dsp_linear"), ("cortex-m0plus", None)],
+    [
+        ("cortex-m3", "thumb2_linear"),
+        ("cortex-m33", "dsp_linear"),
+        ("cortex-m0plus", "thumb1_linear"),
+    ],
 )
 def test_a_core_gets_the_best_library_that_it_can_run(target, name):
     kernel = kernel_for(linear_of(Draw(0), (1, 640), 8), target)
