@@ -81,6 +81,8 @@ class TensorSpec:
     as_stored: bool = False
     # A float input is rounded as TFLite does it: divided by the scale, with halves away from zero.
     halves_away: bool = False
+    # For an output: whether its lowest and its highest step may stand for values beyond them.
+    clips: tuple[bool, bool] = (False, False)
 
     @property
     def physical_shape(self) -> Shape:
