@@ -16,6 +16,8 @@ _LARGEST_MEAN = 0.15
 _RUINED = 0.5
 _MOST_RUINED_SAMPLES = 0.05
 _LOWEST_AGREEMENT = 0.7
+# A part is judged apart if the whole output varies this many times more than it does.
+_DWARFED = 32
 # Fewer values than this say too little about a part's variation.
 _FEWEST_VALUES = 16
 
@@ -86,8 +88,10 @@ def _ruined_part(error: Array, wanted: Array) -> str | None:
         # What is mostly constant, as after a ReLU that seldom fires, has no variation to judge by.
         centre = np.median(parts, 1, keepdims=True)
         alive = (np.abs(parts - centre) > 1e-6 * np.abs(centre)).mean(1) > 0.5
-        shares = _rms(errors[alive]) / parts[alive].std(1) if alive.any() else np.zeros(0)
-        ruined = np.flatnonzero(alive)[shares > _RUINED]
+        variation = parts.std(1)
+        judged = np.flatnonzero(alive & (variation * _DWARFED < wanted.std()))
+        shares = _rms(errors)[judged] / variation[judged]
+        ruined = judged[shares > _RUINED]
         # Among hundreds of parts, a few vary little by chance.
         if len(ruined) > count // 20:
             listed = ", ".join(map(str, ruined[:8])) + (", ..." if len(ruined) > 8 else "")
