@@ -64,7 +64,8 @@ def _estimated_seconds(lowered: Program) -> float:
     """What one inference of the reference and the float model takes on a laptop, roughly."""
     if not isinstance(lowered, Graph):
         return 1e-3 * lowered.operator_counts().total()
-    return sum(1.5e-4 + 8e-8 * op.output.size + 1e-9 * op.macs for op in lowered.ops)
+    calls = lowered.streaming.calls if lowered.streaming else 1
+    return calls * sum(1.5e-4 + 8e-8 * op.output.size + 1e-9 * op.macs for op in lowered.ops)
 
 
 def _chosen(count: int, seconds_each: float, stateful: bool) -> list[int]:
@@ -81,6 +82,8 @@ def _outputs(
     program: Program, samples: Calibration, indices: list[int], context: Context
 ) -> list[tuple[Array, ...]]:
     step, results = program.start(), []
+    if isinstance(program, Graph) and program.streaming:
+        step = program.streaming.on_windows(step, program.input_specs)
     for done, index in enumerate(indices):
         context.diagnostics.progress("Checking against float", done, len(indices))
         results.append([x.copy() for x in step(samples[index])])

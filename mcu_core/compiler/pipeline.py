@@ -61,6 +61,8 @@ class Pipeline:
         channels_last: bool = False,
     ) -> None:
         self.backend, self.context = configure(target, backend, name, options, stream)
+        if stream and not isinstance(self.backend, IntegerBackend):
+            raise ModelError(f"The backend '{self.backend.name}' cannot stream. Leave out stream.")
         self.model, examples = open_model(model, example_inputs)
         single = is_tensor(examples) or not isinstance(examples, tuple | list)
         given = None if examples is None else (examples,) if single else tuple(examples)

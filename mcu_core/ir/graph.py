@@ -9,6 +9,7 @@ from mcu_core.ir.ops.base import GraphError, Op
 from mcu_core.ir.tensor import Tensor
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.model.signature import Signature
+from mcu_core.model.stream import Streaming
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Graph:
     input_specs: tuple[TensorSpec, ...]
     output_specs: tuple[TensorSpec, ...]
     states: tuple[State, ...] = ()
+    streaming: Streaming | None = None  # set once the inputs are hops, and no longer windows
 
     @classmethod
     def of(cls, ops: Sequence[Op], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Graph":

@@ -7,6 +7,7 @@ from typing import Any
 from mcu_core.model.artifacts import Artifact, Fallback
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.model.signature import Signature
+from mcu_core.model.stream import Streaming
 from mcu_core.model.targets import Target
 
 
@@ -42,6 +43,13 @@ class BuildData:
     def stateful(self) -> bool:
         """Whether one inference leaves state for the next."""
         return any(a.details.get("states") for a in self.artifacts if a.kind.endswith("-graph"))
+
+    @property
+    def streaming(self) -> Streaming | None:
+        """Set if the build was compiled with `stream`."""
+        graph = self.artifact("integer-graph")
+        found = graph.details.get("streaming") if graph else None
+        return Streaming(**{**found, "inputs": tuple(found["inputs"])}) if found else None
 
     def artifact(self, kind: str) -> Artifact | None:
         return next((artifact for artifact in self.artifacts if artifact.kind == kind), None)

@@ -53,6 +53,7 @@ def write_bundle(
         NAME=name.upper(),
         target=context.target.name,
         layout=layout,
+        streaming=graph.streaming,
         sides={
             "input": boundary(graph.input_specs, plan.schedule.inputs),
             "output": boundary(graph.output_specs, plan.schedule.outputs),

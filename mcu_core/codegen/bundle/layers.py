@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.bundle.parts import ALWAYS, Constant, Parts
 from mcu_core.codegen.c_text import block, c_type, comment, identifiers, plus
 from mcu_core.codegen.plan.placement import overreads
@@ -46,9 +47,15 @@ class LayerWriter:
             address, stored = self._address(BlockPart.of(state)), state.data.view(np.uint8)
             if (stored == stored[0]).all():
                 lines.append(f"memset({address}, {stored[0]}, {state.nbytes});")
-            else:
-                constant = self._count(self.parts.add_constant("state", state.data, ALWAYS))
+                continue
+            # A stream's history starts as one row many times over, so only that row is stored.
+            row = _period(state.data)
+            constant = self._count(self.parts.add_constant("state", row, ALWAYS))
+            if row.nbytes == state.nbytes:
                 lines.append(f"memcpy({address}, {constant.name}, {state.nbytes});")
+            else:
+                loop = f"for (size_t at = 0; at < {state.nbytes}; at += {row.nbytes})"
+                lines += block(loop, [f"memcpy({address} + at, {constant.name}, {row.nbytes});"])
         return lines
 
     def _choice(self, call: Call) -> list[str]:
@@ -113,6 +120,12 @@ class LayerWriter:
     def _count(self, constant: Constant) -> Constant:
         self.constant_bytes[constant.name] = constant.values.nbytes
         return constant
+
+
+def _period(values: Array) -> Array:
+    """The shortest start of which the values are repeats."""
+    sizes = np.flatnonzero(values.size % np.arange(1, values.size + 1) == 0) + 1
+    return next(values[:n] for n in sizes if (values.reshape(-1, n) == values[:n]).all())
 
 
 def _describe(call: Call) -> str:

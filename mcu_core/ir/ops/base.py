@@ -56,6 +56,11 @@ class Op(ABC):
         return 0
 
     @property
+    def framing(self) -> tuple[int, int] | None:
+        """The length and hop of its frames, if it takes [..., samples] to [..., frames, ...]."""
+        return None
+
+    @property
     def may_fail(self) -> bool:
         """Whether some inputs fail the inference."""
         return False
