@@ -1,5 +1,6 @@
 """Rewrites a float graph in the few operators that the integer graph has."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from torch.fx import Node
@@ -25,8 +26,11 @@ from mcu_core.stages.registry import registry
 _RULES = layers.rules | movement.rules | reductions.rules | sequences.rules | elementwise.rules
 
 
-def decompose(program: FloatProgram) -> FloatProgram:
-    """Raises one ModelError that lists every operator without an integer form."""
+def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProgram:
+    """Raises one ModelError that lists every operator without an integer form.
+
+    `unfused` names the operators whose `fuse` is left out.
+    """
     for operator in registry().operators_by_name():
         program = operator.rewrite(program) if operator.rewrite else program
     b = Decomposer(_RULES, elementwise.emit_elementwise)
@@ -70,5 +74,6 @@ def decompose(program: FloatProgram) -> FloatProgram:
     hoist_clamps(b.graph)
     program = replace(program, module=b.finish())
     for operator in registry().operators_by_name():
-        program = operator.fuse(program) if operator.fuse else program
+        if operator.fuse and operator.name not in unfused:
+            program = operator.fuse(program)
     return program
