@@ -144,10 +144,17 @@ def gather(op: Gather, context: KernelContext) -> Code:
             return [f"output0[{at['output']}] = {source};"]
         return [f"mcu_move(&output0[{at['output']}], &{source}, {row_bytes});"]
 
-    refuse = block(f"if ((uint32_t)input1[i] >= {count}u)", ["return 2;"])
     return Code(
         nest(axes, {"source": 0, "index": 0, "output": 0}, body),
         ["move"] if inner > 1 else [],
         own_function=True,
-        check=block(f"for (int32_t i = 0; i < {indices.size}; ++i)", refuse),
+        check=index_check(indices, count),
     )
+
+
+def index_check(indices: Tensor, count: int) -> list[str]:
+    """Fails the inference unless the second input, `indices`, is within `0..count - 1`."""
+    if indices.data is not None and 0 <= indices.data.min() <= indices.data.max() < count:
+        return []
+    refuse = block(f"if ((uint32_t)input1[i] >= {count}u)", ["return 2;"])
+    return block(f"for (int32_t i = 0; i < {indices.size}; ++i)", refuse)
