@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 from mcu_core.base.arrays import Array, Calibration
 from mcu_core.base.errors import McuError, ModelError
 from mcu_core.frontend import eager
+from mcu_core.frontend.blame import first_line, is_models_fault
+from mcu_core.frontend.branches import TakenSides
 from mcu_core.model.signature import as_array
 from mcu_core.stages.programs import FloatProgram, ProgramModule
 
@@ -27,7 +29,7 @@ def check_prepared(
         return  # the program is the model's own graph
     signature = program.signature
     with eager.isolated():
-        copy, step = eager.eval_copy(model), program.start()
+        copy, step = eager.eval_copy(model), TakenSides(program).step
         attributes = eager.attribute_values(copy)
         for index, sample in enumerate(
             _calls(samples, lambda: eager.attribute_values(copy) != attributes)
@@ -38,7 +40,9 @@ def check_prepared(
                 result = eager.run_in_any_format(copy, signature.arguments, tensors)
                 expected = [as_array(x) for x in signature.result.flatten(result)]
             except Exception as error:
-                reason = str(error) if isinstance(error, McuError) else eager.first_line(error)
+                if not isinstance(error, McuError) and not is_models_fault(error):
+                    raise
+                reason = str(error) if isinstance(error, McuError) else first_line(error)
                 raise ModelError(
                     f"The model fails on sample {index}, or returns another structure than for "
                     f"its example ({reason}). Check that the sample is valid for the model."

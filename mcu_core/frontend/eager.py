@@ -2,20 +2,27 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from mcu_core.base import limits
 from mcu_core.base.errors import DataError, ModelError
 from mcu_core.base.upstream_logs import upstream_logs_hidden
+from mcu_core.frontend.blame import first_line, hand_over, is_models_fault
+from mcu_core.frontend.watching import LowestIndexFirst
 from mcu_core.fx import upstream
 from mcu_core.model.signature import Structure
+
+_CONVERTED = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 
 
 @contextmanager
@@ -31,11 +38,6 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
-
-
 def eval_copy(model: object) -> nn.Module:
     """A private copy in eval mode."""
     if isinstance(model, ExportedProgram):
@@ -48,13 +50,20 @@ def eval_copy(model: object) -> nn.Module:
             "Pass the original nn.Module, or a program from torch.export."
         )
     model = upstream.without_compilation(model)
+    _check_not_eager_quantized(model)
     _check_size(model)
     # Tensors with autograd history, such as the one that weight_norm keeps, refuse a deep copy.
     held = upstream.tree_leaves([[vars(m), list(m.buffers(False))] for m in model.modules()])
-    memo = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    memo: dict[int, Any] = {
+        id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf
+    }
+    # So do Python modules, as in `self.ops = torch.nn.functional`. The copy shares them.
+    memo |= {id(x): x for x in (*sys.modules.values(), *held) if isinstance(x, ModuleType)}
     try:
-        copied = copy.deepcopy(model, memo)
+        copied: nn.Module = hand_over(copy.deepcopy, model, memo)
     except Exception as error:
+        if not is_models_fault(error):
+            raise
         raise ModelError(
             f"The model cannot be copied ({first_line(error)}). "
             "Remove attributes such as open files and locks from it."
@@ -62,6 +71,24 @@ def eval_copy(model: object) -> nn.Module:
     with suppress(NotImplementedError):  # the module of an exported program has no modes
         copied.eval()
     return copied.cpu()
+
+
+def _check_not_eager_quantized(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        kind = type(module)
+        if any(base.__name__ == "FakeQuantizeBase" for base in kind.__mro__):
+            raise ModelError(
+                "The model is prepared for PyTorch's own quantization-aware training: "
+                f"'{path}' is a fake quantizer. Pass the float model, with the trained weights "
+                "loaded by load_state_dict(..., strict=False), or train with mcu.prepare_qat."
+            )
+        is_converted = kind.__module__.startswith(_CONVERTED) and "Float" not in kind.__name__
+        if is_converted:
+            raise ModelError(
+                "The model was converted by PyTorch's eager quantization, whose layers run only "
+                f"on a PC: '{path}' is one. Pass the float model from before `convert` and "
+                "`prepare_qat`, with calibration data, or train it with mcu.prepare_qat."
+            )
 
 
 def _check_size(model: nn.Module) -> None:
@@ -72,7 +99,17 @@ def _check_size(model: nn.Module) -> None:
     limits.check_size("The size of the weights", size, limits.MAX_WEIGHT_BYTES, ModelError, fix)
 
 
+def _is_method(value: object) -> bool:
+    return callable(value) or isinstance(value, ExportedProgram)
+
+
 def _not_a_module(model: object) -> str:
+    if isinstance(model, dict) and model and all(map(_is_method, model.values())):
+        return (
+            f"The model is a dict of methods ({', '.join(map(str, model))}), and a build has one "
+            "entry point. Compile each on its own, as a module with its own name=. To share state, "
+            "pass it in and out of forward."
+        )
     if isinstance(model, dict):
         return (
             "The model is a dict, perhaps a state dict, which holds only weights. "
@@ -109,29 +146,48 @@ def check_boundary(tensor: Tensor, subject: str) -> None:
         raise ModelError(f"{subject} is empty, with shape {tuple(tensor.shape)}.")
 
 
-def run(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) -> Any:
+def _run(
+    model: nn.Module,
+    arguments: Structure,
+    tensors: Sequence[Tensor],
+    watcher: TorchFunctionMode | None,
+) -> Any:
     """Calls the model on copies, since it may write to its inputs."""
-    return model(*arguments.rebuild(tensor.clone() for tensor in tensors))
+    given = arguments.rebuild(tensor.clone() for tensor in tensors)
+    # Otherwise torch.cond would compile itself, which takes a second for each copy of the model.
+    with torch.compiler.set_stance("force_eager"), LowestIndexFirst(), watcher or nullcontext():
+        return hand_over(model, *given)
 
 
-def run_in_any_format(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) -> Any:
+def run_in_any_format(
+    model: nn.Module,
+    arguments: Structure,
+    tensors: Sequence[Tensor],
+    watcher: TorchFunctionMode | None = None,
+) -> Any:
     """Falls back to contiguous inputs for a model that needs them, as `x.view` does."""
     if not all(tensor.is_contiguous() for tensor in tensors):
-        with suppress(RuntimeError), buffers_restored(model, only_on_error=True):
-            return run(model, arguments, tensors)
-    return run(model, arguments, [tensor.contiguous() for tensor in tensors])
+        try:
+            with buffers_restored(model, only_on_error=True):
+                return _run(model, arguments, tensors, watcher)
+        except RuntimeError as error:
+            if not is_models_fault(error):
+                raise
+    return _run(model, arguments, [tensor.contiguous() for tensor in tensors], watcher)
 
 
 def buffer_slots(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     return [
         (module, name, buffer)
         for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        for named in (module.named_buffers, module.named_parameters)
+        for name, buffer in named(recurse=False, remove_duplicate=False)
     ]
 
 
 @contextmanager
 def buffers_restored(model: nn.Module, only_on_error: bool = False) -> Iterator[None]:
+    """Parameters count too, as some models keep their state in one."""
     saved = [(*slot, slot[2].clone()) for slot in buffer_slots(model)]
     restore = True
     try:
@@ -141,7 +197,7 @@ def buffers_restored(model: nn.Module, only_on_error: bool = False) -> Iterator[
         for module, name, buffer, value in saved if restore else ():
             setattr(module, name, buffer)
             if not torch.equal(buffer, value):
-                buffer.copy_(value)
+                buffer.data = value
 
 
 def attribute_values(model: nn.Module) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 import contextlib
 import io
-import os
 import re
 import traceback
 from collections.abc import Sequence
-from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -14,33 +12,19 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
-from torch.overrides import TorchFunctionMode
 
 from mcu_core.base import limits
 from mcu_core.base.errors import ModelError
 from mcu_core.base.origin import Origin, read_origin, write_origin
 from mcu_core.frontend import eager
+from mcu_core.frontend.blame import first_line, hand_over, is_models_fault, user_line
+from mcu_core.frontend.respelling import Respelling
+from mcu_core.frontend.watching import too_many_operators
 from mcu_core.fx import upstream
 from mcu_core.fx.builder import arguments_of, name_of
 from mcu_core.model.signature import Structure
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?!\s*File ") *([^\n]*))?')
-# An exported program may name the torch of another machine.
-_NOT_THE_USERS = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key>")
-_LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, __file__))
 _WRAPPED = "wrapped"
-
-
-class _TraceableData(TorchFunctionMode):
-    """Export cannot follow `tensor.data`, with which many models update their buffers."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) is not Tensor.data:
-            return func(*args, **(kwargs or {}))
-        if func.__name__ == "__get__":
-            return args[0].detach()
-        args[0].copy_(args[1])
-        return None
 
 
 class _Flat(nn.Module):
@@ -54,8 +38,10 @@ class _Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         model = self.get_submodule(_WRAPPED)
         buffers = eager.buffer_slots(model)
-        with _TraceableData():
+        respelling = Respelling()
+        with respelling:
             result = _call(model, self.rebuild(tensors))
+        respelling.check_copies()
         results = tuple(Structure.of(result).flatten(result))
         replaced = [
             (owner, name, old) for owner, name, old in buffers if getattr(owner, name) is not old
@@ -78,11 +64,11 @@ class _Flat(nn.Module):
 def _call(model: nn.Module, arguments: tuple[Any, ...]) -> Any:
     """A graph that was exported before is interpreted, so that its nodes keep their origins."""
     if not isinstance(model, GraphModule):
-        return model(*arguments)
+        return hand_over(model, *arguments)
     for node in model.graph.nodes:
         write_origin(node.meta, origin_of(node))
     with preserve_node_meta():
-        return Interpreter(model).run(*arguments)
+        return hand_over(Interpreter(model).run, *arguments)
 
 
 def user_path(path: str) -> str:
@@ -95,26 +81,22 @@ def export(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) ->
     inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the partial graph
-            program = torch.export.export(_Flat(model, arguments), inputs, strict=False)
+            program = hand_over(torch.export.export, _Flat(model, arguments), inputs, strict=False)
             _check_length(program)
             if any(map(_needs_functionalizing, program.graph.nodes)):
-                program = program.run_decompositions({})
-    except ModelError:
-        raise
+                program = hand_over(program.run_decompositions, {})
     except Exception as error:
+        if not is_models_fault(error):
+            raise
         raise _explain(error) from error
-    for node in program.graph.nodes:
-        _check_static(node)
     return program
 
 
 def _check_length(program: ExportedProgram) -> None:
-    count = sum(node.op == "call_function" for node in program.graph.nodes)
+    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
+    count = sum(node.op == "call_function" for graph in graphs for node in graph.nodes)
     if count > limits.MAX_GRAPH_NODES:
-        raise ModelError(
-            f"The model runs {count} operators, above the limit of {limits.MAX_GRAPH_NODES}. "
-            "Python loops are written out: use nn.LSTM or nn.GRU, or compile one step."
-        )
+        raise too_many_operators(str(count))
 
 
 def _needs_functionalizing(node: Node) -> bool:
@@ -127,27 +109,21 @@ def _explain(error: Exception) -> ModelError:
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         return _data_dependent(where)
     return ModelError(
-        f"torch.export cannot trace the model{where} ({eager.first_line(error)}). "
+        f"torch.export cannot trace the model{where} ({first_line(error)}). "
         "Use only torch operators on tensors in forward."
     )
 
 
 def _data_dependent(where: str) -> ModelError:
     return ModelError(
-        f"The model has data-dependent control flow or shapes{where}. A compiled model runs the "
-        "same operators on the same shapes for every input: use torch.where or a mask instead, "
-        "or move the decision out of forward."
+        f"The model has data-dependent control flow or shapes{where}. Every shape must be fixed. "
+        "Use torch.where or a mask to choose values, torch.cond to choose what runs, and an "
+        "integer tensor for a position."
     )
 
 
-def _check_static(node: Node) -> None:
-    values = upstream.tree_leaves(node.meta.get("val"))
-    sizes = [size for value in values if isinstance(value, Tensor) for size in value.shape]
-    symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
-    if upstream.is_higher_order(node.target) or any(
-        isinstance(x, symbolic) for x in values + sizes
-    ):
-        raise _data_dependent(f" at {describe(origin_of(node)) or name_of(node)}")
+def data_dependent_at(node: Node) -> ModelError:
+    return _data_dependent(f" at {describe(origin_of(node)) or name_of(node)}")
 
 
 def check_inference_graph(model: nn.Module) -> None:
@@ -165,14 +141,6 @@ def check_inference_graph(model: nn.Module) -> None:
                 f"The program was exported in training mode: its {name.strip('_')} is still "
                 "active. Call model.eval() before torch.export.export."
             )
-
-
-def user_line(stack: str) -> str:
-    """The innermost frame of a printed stack that is the user's own code."""
-    for path, number, code in reversed(_FRAME.findall(stack)):
-        if not _NOT_THE_USERS.search(path) and not path.startswith(_LIBRARIES):
-            return f"{PurePath(path).name}:{number}: {code.strip()}".rstrip(": ")
-    return ""
 
 
 def origin_of(node: Node) -> Origin:

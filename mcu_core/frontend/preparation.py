@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.overrides import TorchFunctionMode
 
-from mcu_core.base.errors import McuError, ModelError
-from mcu_core.frontend import eager, exporting
+from mcu_core.base.errors import ModelError
+from mcu_core.frontend import eager, exporting, updated_buffers
+from mcu_core.frontend.blame import first_line, is_models_fault
+from mcu_core.frontend.replaying import replay_exported
+from mcu_core.frontend.watching import NoRandomness, OperatorLimit
 from mcu_core.fx.builder import Builder, Operand, dtype_of, set_source, shape_of
-from mcu_core.fx.cleanup import emit_clean
 from mcu_core.fx.folding import fold_affine
 from mcu_core.model.memory_format import TensorSpec, dim_order_of, inverse
 from mcu_core.model.signature import Signature, Structure, is_tensor
@@ -80,7 +82,7 @@ def _observe(model: nn.Module, examples: tuple[Any, ...]) -> tuple[Signature, li
     _check_weights(model)
 
     attributes = eager.attribute_values(model)
-    result, results = _run_example(model, arguments, tensors, inputs)
+    result, results = _run_example(model, arguments, tensors, inputs, OperatorLimit())
     if not results:
         raise ModelError("The model returns no tensor. Return its result from forward.")
     keys = [itertools.dropwhile(lambda key: isinstance(key, int), path) for path in result.paths()]
@@ -91,9 +93,10 @@ def _observe(model: nn.Module, examples: tuple[Any, ...]) -> tuple[Signature, li
 
     _, again = _run_example(model, arguments, tensors, inputs)
     if len(again) != len(results) or not all(map(_same, again, results)):
+        _run_example(model, arguments, tensors, inputs, NoRandomness())
         raise eager.hidden_state_error(attributes, model) or ModelError(
             "The model gives different results for the same input, even in eval mode. Remove its "
-            "random operators, and pass training=self.training to F.dropout."
+            "random numbers, and any use of global variables that change."
         )
     return Signature(inputs, outputs, arguments, result), tensors
 
@@ -103,17 +106,21 @@ def _same(left: Tensor, right: Tensor) -> bool:
 
 
 def _run_example(
-    model: nn.Module, arguments: Structure, tensors: list[Tensor], specs: Sequence[TensorSpec]
+    model: nn.Module,
+    arguments: Structure,
+    tensors: list[Tensor],
+    specs: Sequence[TensorSpec],
+    watcher: TorchFunctionMode | None = None,
 ) -> tuple[Structure, list[Tensor]]:
     with eager.buffers_restored(model):
         try:
-            result = eager.run_in_any_format(model, arguments, tensors)
-        except McuError:
-            raise
+            result = eager.run_in_any_format(model, arguments, tensors, watcher)
         except Exception as error:
+            if not is_models_fault(error):
+                raise
             given = ", ".join(f"{spec.name}: {spec.dtype} {list(spec.shape)}" for spec in specs)
             raise ModelError(
-                f"The model fails on its example inputs ({given}) with {eager.first_line(error)}. "
+                f"The model fails on its example inputs ({given}) with {first_line(error)}. "
                 "Check their number, shapes and dtypes, and that they have a batch axis."
             ) from error
         structure = Structure.of(result)
@@ -133,33 +140,12 @@ def _identifier(name: str) -> str:
     return "in_" + re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
-def _live_states(exported: ExportedProgram) -> dict[str, int]:
-    """The output index of each updated buffer that can affect a result."""
-    graph_signature, results = exported.graph_signature, exported.graph.output_node().args[0]
-    assert isinstance(results, Sequence)
-    kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    specs = list(enumerate(graph_signature.output_specs))
-    updated = {spec.target: index for index, spec in specs if spec.kind in kinds}
-    targets = {spec.arg.name: spec.target for spec in graph_signature.input_specs}
-    pending = [results[index] for index, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
-    seen, live = set(), set()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Node) and node not in seen:
-            seen.add(node)
-            pending += node.all_input_nodes
-            if node.op == "placeholder" and targets[node.name] in updated:
-                live.add(targets[node.name])
-                pending.append(results[updated[targets[node.name]]])
-    return {str(name): index for name, index in updated.items() if name in live}
-
-
 def _rebuild(
     exported: ExportedProgram, signature: Signature, tensors: list[Tensor]
 ) -> FloatProgram:
     b = Builder()
     stored: dict[str, Any] = {**exported.state_dict, **exported.constants}
-    state_outputs = _live_states(exported)
+    state_outputs = updated_buffers.state_outputs(exported, stored)
     physical = [
         b.input(_identifier(spec.name), tensor.permute(spec.dim_order))
         for spec, tensor in zip(signature.inputs, tensors, strict=True)
@@ -179,11 +165,12 @@ def _rebuild(
         for spec in exported.graph_signature.input_specs
     ]
 
-    def emit(node: Node, args: Any, kwargs: Any) -> Any:
-        b.origin = exporting.origin_of(node)
-        return emit_clean(b, node, args, kwargs)
-
-    results = b.replay(exported.graph, inputs, emit)
+    owners = {
+        id(value): exporting.user_path(str(spec.target)).rpartition(".")[0]
+        for spec, value in zip(exported.graph_signature.input_specs, inputs, strict=True)
+        if spec.kind == InputKind.PARAMETER
+    }
+    results = replay_exported(b, exported.graph, inputs, owners)
     kinds = [spec.kind for spec in exported.graph_signature.output_specs]
     returned = [x for x, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
     if list(map(shape_of, returned)) != [spec.shape for spec in signature.outputs]:

@@ -43,6 +43,11 @@ def is_float(value: Operand) -> bool:
     return isinstance(example, Tensor) and example.is_floating_point()
 
 
+def is_integer(value: Operand) -> bool:
+    """Whether it is one tensor, of integers or booleans."""
+    return isinstance(example_of(value), Tensor) and not is_float(value)
+
+
 def name_of(value: object) -> str:
     """The operator that computes a node, without its overload; else ""."""
     is_call = isinstance(value, Node) and value.op == "call_function"

@@ -129,6 +129,23 @@ def _select_scatter(b: Builder, x: Operand, part: Operand, axis: int, index: int
     return _slice_scatter(b, x, b.reshape(part, shape), axis, index, index + 1, 1)
 
 
+@_rules.on("topk")
+def _topk(b: Builder, x: Operand, count: int, axis: int, largest: bool, *_: Any) -> Any:
+    """Torch leaves the order of equal values open. These spellings put the lowest index first."""
+    if count == 1:
+        return b.call(aten.max.dim if largest else aten.min.dim, x, axis, True)
+    return [b.slice(part, axis, 0, count) for part in _sort(b, x, axis, largest)]
+
+
+@_rules.on("sort")
+def _sort(b: Builder, x: Operand, *arguments: Any) -> Any:
+    axis, descending = arguments[-2:]  # one overload has `stable` before them
+    return b.call(aten.sort.stable, x, stable=True, dim=axis, descending=descending)
+
+
+_rules["argsort"] = lambda b, *arguments: _sort(b, *arguments)[1]
+
+
 @_rules.on("matmul mm")
 def _matmul(b: Builder, x: Operand, weight: Operand) -> Any:
     if isinstance(weight, Tensor) and weight.dim() == 2 and weight.is_floating_point():

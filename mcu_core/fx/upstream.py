@@ -58,6 +58,18 @@ def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> GraphModul
     return make_fx(torch.func.functionalize(function))(*tensors)
 
 
+def writes_to(*tensors: Tensor) -> int:
+    """A count that rises with each write to any of them."""
+    return sum(tensor._version for tensor in tensors)
+
+
+def known_integer(value: Any) -> int | None:
+    """The value of a symbolic number, if it is the same for all inputs."""
+    if isinstance(value, torch.SymInt):
+        return int(value.node.expr) if value.node.expr.is_number else None
+    return value if isinstance(value, int) else None
+
+
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds besides parameters, buffers, submodules and hooks."""
     own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}

@@ -15,7 +15,7 @@ __all__ = ["lower"]
 
 # These import torch. Operators name their functions, so each loads when it is first used.
 __getattr__, _, _ = lazy_loader.attach(
-    __name__, ["elementwise", "movement", "normalization", "pooling", "weighted"]
+    __name__, ["control", "elementwise", "movement", "normalization", "pooling", "weighted"]
 )
 
 

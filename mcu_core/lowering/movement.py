@@ -1,11 +1,16 @@
 """Operators that move values. Each works in the order that its input's bytes already have."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
+from torch.fx import Node
 
 from mcu_core import ir
-from mcu_core.fx.builder import is_float
+from mcu_core.fx.builder import dtype_of, is_float
+from mcu_core.ir.grids import Grid
 from mcu_core.lowering.call import Call, array_of
-from mcu_core.lowering.chains import INDEX
+from mcu_core.lowering.chains import INDEX, integer_grid
 from mcu_core.lowering.emitter import grid_of
 from mcu_core.lowering.views import View, permuted
 
@@ -74,13 +79,19 @@ def pad(call: Call) -> View:
     return View.of(result, call.shape, order)
 
 
+def on_result_grid(call: Call, parts: Sequence[Node]) -> list[View]:
+    """For an operator whose result holds values of these."""
+    views, grid = [call.view(part) for part in parts], call.grid
+    if dtype_of(call.node) == torch.int16:
+        grid = Grid(1.0, 0, "int16")
+    elif not is_float(call.node):
+        grid = integer_grid(dtype_of(call.node))
+    return [call.out.convert(view, grid) for view in views]
+
+
 def cat(call: Call) -> View:
     parts, axis = call.args
-    views = [call.view(part) for part in parts]
-    grid = call.grid
-    if not is_float(call.node):
-        grid = next(grid_of(view.tensor) for view in views if view.tensor.data is None)
-    views = [call.out.convert(view, grid) for view in views]
+    views = on_result_grid(call, parts)
     order = call.out.common_order(views)
     inputs = [call.out.arrange(view, order) for view in views]
     shape = permuted(call.shape, order)

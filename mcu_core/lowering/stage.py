@@ -10,13 +10,13 @@ import torch
 from torch.fx import Node
 
 from mcu_core import ir
-from mcu_core.base.errors import ModelError
 from mcu_core.base.origin import Origin, read_origin
 from mcu_core.frontend.eager import isolated
 from mcu_core.fx.builder import (
     arguments_of,
     dtype_of,
     is_float,
+    is_integer,
     merged_origin,
     name_of,
     shape_of,
@@ -85,7 +85,7 @@ class _Lowering:
             orders.append(channels_last(rank) if states_channels_last else tuple(range(rank)))
         reads = list(map(self._input, self.graph.find_nodes(op="placeholder"), names, orders))
         for node in self.graph.nodes:
-            if name_of(node) == QUANTIZE or (name_of(node) == "argmax"):
+            if name_of(node) == QUANTIZE or self._is_integer_result(node):
                 self.view(node)
 
         results, count = arguments_of(self.graph.output_node())[0], len(signature.outputs)
@@ -95,12 +95,8 @@ class _Lowering:
         for state, read, node, order in zip(
             states, reads[len(inputs) :], results[count:], state_orders, strict=True
         ):
-            write = self._output(node, order)
-            if write.dtype != read.dtype:
-                raise ModelError(
-                    f"The integer buffer '{state.name}' cannot be updated in this way."
-                )
             grid = Grid(read.scale, read.zero_point, read.dtype)
+            write = self._output(node, order, grid)
             initial = (
                 grid.quantize(state.initial.transpose(order))
                 if is_float(node)
@@ -118,6 +114,11 @@ class _Lowering:
             tuple(carried),
         )
         return tidy(graph, self.sources)
+
+    def _is_integer_result(self, node: Node) -> bool:
+        """Whether it is an integer tensor that reaches memory. Those are lowered in their order."""
+        is_read = node not in self.roots or any(user not in self.roots for user in node.users)
+        return node.op == "call_function" and is_integer(node) and is_read
 
     def view(self, node: Node) -> View:
         """The value of a quantize or dequantize node, or of an integer node."""
@@ -144,11 +145,11 @@ class _Lowering:
         self._note_source(node, self.views[node])
         return tensor
 
-    def _output(self, node: Node, order: Sequence[int]) -> ir.Tensor:
+    def _output(self, node: Node, order: Sequence[int], grid: Grid | None = None) -> ir.Tensor:
         view = self.view(node)
         origin = read_origin(node.meta)
         self.out.origin = Origin("", origin.modules, origin.line)
-        tensor = self.out.arrange(view, tuple(order))
+        tensor = self.out.arrange(self.out.convert(view, grid) if grid else view, tuple(order))
         self._note_source(node, View.of(tensor, view.shape, tuple(order)))
         return tensor
 

@@ -9,14 +9,18 @@ from mcu_core.base.errors import ModelError
 from mcu_core.base.origin import Origin, read_origin
 from mcu_core.frontend.decompose import (
     elementwise,
+    indexing,
     layers,
     movement,
+    ranking,
     reductions,
     sequences,
 )
+from mcu_core.frontend.decompose.advice import advice_for
 from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError
 from mcu_core.frontend.decompose.hoisting import hoist_clamps
 from mcu_core.frontend.decompose.indices import index_bounds
+from mcu_core.frontend.decompose.integers import is_exact
 from mcu_core.frontend.exporting import describe
 from mcu_core.fx.builder import example_of, name_of, set_source
 from mcu_core.fx.structure import INDEX_BOUND
@@ -24,6 +28,7 @@ from mcu_core.stages.programs import FloatProgram
 from mcu_core.stages.registry import registry
 
 _RULES = layers.rules | movement.rules | reductions.rules | sequences.rules | elementwise.rules
+_RULES |= indexing.rules | ranking.rules
 
 
 def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProgram:
@@ -42,11 +47,7 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
         set_source(inputs[-1], read_origin(placeholder.meta).node)
         if placeholder in bounds:
             inputs[-1].meta[INDEX_BOUND] = bounds[placeholder]
-    problems = [
-        f"the update of the integer buffer '{state.name}'"
-        for state in program.states
-        if state.initial.dtype.kind == "i" and state.initial.dtype.itemsize > 1
-    ]
+    problems: list[str] = []
 
     def emit(node: Node, args: object, kwargs: object) -> object:
         origin = read_origin(node.meta)
@@ -58,12 +59,19 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
             reason = f" ({error})" if str(error) else ""
             where = describe(origin)
             problems.append(f"{name_of(named)}{reason}" + (f" at {where}" if where else ""))
+            if advice := advice_for(name_of(named)):
+                problems[-1] += f"\n    {advice}"
             return b.stand_in(node)
         if isinstance(result, Node) and not read_origin(result.meta).node:
             set_source(result, origin.node)
         return result
 
     outputs = b.replay(graph, inputs, emit)
+    for state, update in zip(program.states[::-1], outputs[::-1], strict=False):
+        if state.initial.dtype.kind != "f" and not is_exact(b, update):
+            problems.append(f"the update of the integer buffer '{state.name}', through floats")
+        if state.initial.dtype.kind != "f" and (state.initial != state.initial.astype("i4")).any():
+            problems.append(f"the buffer '{state.name}', which holds an integer beyond 32 bits")
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
         raise ModelError(

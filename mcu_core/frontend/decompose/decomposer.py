@@ -150,7 +150,7 @@ class Decomposer(Builder):
 
 def require_constants(*operands: Any) -> None:
     if nodes_in(operands):
-        raise UnsupportedError("with weights that depend on the input")
+        raise UnsupportedError("with weights that depend on the input, or on earlier calls")
 
 
 def require_float(x: Operand) -> None:

@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from mcu_core.base.arrays import Shape
 from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError, require_constants
+from mcu_core.frontend.decompose.integers import WIDE_INTEGERS, emit_exact
 from mcu_core.fx import upstream
 from mcu_core.fx.builder import (
     Operand,
@@ -30,7 +31,7 @@ rules = Rules()
 # For operands that are not all one chain. They arrive as float tensors of one rank, or numbers.
 _on_tensors = Rules()
 
-_WIDE_INTEGERS = (torch.int16, torch.int32, torch.int64)
+_LONGEST_TABLE = 4096
 _LARGEST_EXACT = 127
 _AS_GOOD_AS_INFINITE = -1e8
 
@@ -40,10 +41,12 @@ def emit_elementwise(b: Decomposer, target: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(result, Tensor) or result.is_complex():
         raise UnsupportedError
     shape, name = tuple(result.shape), upstream.operator_name(target)
-    if name == "to" and result.dtype in _WIDE_INTEGERS[1:] and dtype_of(args[0]) in _WIDE_INTEGERS:
+    if name == "to" and result.dtype in WIDE_INTEGERS[1:] and dtype_of(args[0]) in WIDE_INTEGERS:
         widened = b.keep(target, *args, **kwargs)
         b.inherit_bound(widened, args[:1])
         return widened
+    if (exact := emit_exact(b, target, args, kwargs, result)) is not NotImplemented:
+        return exact
     args, kwargs = map_aggregate((args, kwargs), lambda x: _operand(b, x, result))
     if (
         name in ("eq", "ne")
@@ -96,7 +99,7 @@ def _operand(b: Decomposer, x: Any, result: Tensor) -> Any:
 def _as_number(b: Decomposer, x: Node, result: Tensor) -> Any:
     """An integer with too many values for a table is measured and quantized like a float."""
     root = b.roots.get(x, x)
-    if dtype_of(root) not in _WIDE_INTEGERS or INDEX_BOUND in root.meta:
+    if dtype_of(root) not in WIDE_INTEGERS or 0 < root.meta.get(INDEX_BOUND, 0) <= _LONGEST_TABLE:
         return x
     number = b.keep(aten._to_copy.default, root, dtype=torch.float32)
     if result.is_floating_point() or result.dtype == torch.bool:

@@ -4,12 +4,15 @@ from torch.fx import Graph, Node
 
 from mcu_core.fx.builder import arguments_of, is_float, name_of, shape_of
 
-_MOVES = {"reshape", "permute", "transpose", "t", "expand", "slice", "select", "to", "cat", "stack"}
-_MOVES |= {"getitem", "split", "split_with_sizes", "chunk", "unbind", "flip", "roll", "narrow"}
+# They keep every value. What a slice leaves out need not be an index.
+_MOVES = {"reshape", "permute", "transpose", "t", "expand", "to", "cat", "stack", "flip", "roll"}
 
 
 def index_bounds(graph: Graph) -> dict[Node, int]:
-    """For each node whose values go on to index a table, the length of the longest such table."""
+    """For each node whose values go on to index a table, the length of the longest such table.
+
+    Only operators that refuse a negative index count.
+    """
     bounds: dict[Node, int] = {}
 
     def note(indices: object, count: int) -> None:
@@ -24,11 +27,8 @@ def index_bounds(graph: Graph) -> dict[Node, int]:
             note(arguments[0], arguments[1])
         elif name == "index_select":
             note(arguments[2], shape_of(arguments[0])[arguments[1]])
-        elif name == "index":
-            for indices, count in zip(arguments[1], shape_of(arguments[0]), strict=False):
-                note(indices, count)
-        elif name in ("add", "sub") and node in bounds and type(arguments[1]) is int:
-            note(arguments[0], bounds[node] + arguments[1] * (1 if name == "sub" else -1))
+        elif name == "sub" and node in bounds and type(arguments[1]) is int and arguments[1] > 0:
+            note(arguments[0], bounds[node] + arguments[1] * arguments[2])
         elif name in _MOVES and node in bounds:
             for source in node.all_input_nodes:
                 note(source, bounds[node])

@@ -11,16 +11,15 @@ from torch.fx import Node
 from torch.nn import functional
 
 from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError, require_float
-from mcu_core.fx.builder import Operand, aten, dtype_of, name_of, nodes_in, rank_of, shape_of
+from mcu_core.frontend.decompose.integers import require_exact
+from mcu_core.fx.builder import Operand, aten, rank_of, shape_of
 from mcu_core.fx.cleanup import Rules
-from mcu_core.fx.structure import SELECTING
 
 rules = Rules()
 
 
 # The builder has already normalised these.
 rules["reshape"] = lambda b, *arguments: b.keep(aten.reshape.default, *arguments)
-rules["slice"] = lambda b, *arguments: b.keep(aten.slice.Tensor, *arguments)
 rules["expand"] = lambda b, x, shape, _: b.keep(aten.expand.default, x, shape)
 
 
@@ -181,35 +180,28 @@ def _unfold(b: Decomposer, x: Operand, axis: int, size: int, step: int) -> Any:
     shape, axis = shape_of(x), axis % rank_of(x)
     windows = torch.arange(shape[axis]).unfold(0, size, step)
     order = [*range(axis + 1), *range(axis + 2, len(shape) + 1), axis + 1]
-    return b.permute(_gather(b, x, axis, windows), order)
+    return b.permute(gather_rows(b, x, axis, windows), order)
 
 
 @rules.on("index_select")
 def _index_select(b: Decomposer, x: Operand, axis: int, indices: Operand) -> Any:
-    return _gather(b, x, axis, b.reshape(indices, (-1,)))
+    return gather_rows(b, x, axis, b.reshape(indices, (-1,)))
 
 
-def _gather(b: Decomposer, x: Operand, axis: int, indices: Operand) -> Any:
+def gather_rows(b: Decomposer, x: Operand, axis: int, indices: Operand) -> Any:
     """Replaces one axis with those of the indices."""
     shape, axis = shape_of(x), axis % rank_of(x)
     if isinstance(indices, Tensor):
         taken = b.take(x, axis, indices)
     else:
-        _require_exact(b, indices)
+        require_exact(b, indices)
         taken = b.keep(aten.index_select.default, x, axis, b.reshape(indices, (-1,)))
     return b.reshape(taken, (*shape[:axis], *shape_of(indices), *shape[axis + 1 :]))
 
 
-def _require_exact(b: Decomposer, indices: Node) -> None:
-    while name_of(indices) in SELECTING or indices in b.roots:
-        indices = b.roots.get(indices) or indices.all_input_nodes[0]
-    if name_of(indices) == "_to_copy":
-        raise UnsupportedError("with indices computed from an integer input")
-
-
 @rules.on("embedding")
 def _embedding(b: Decomposer, table: Operand, indices: Operand, *_: Any) -> Any:
-    return _gather(b, table, 0, indices)
+    return gather_rows(b, table, 0, indices)
 
 
 @rules.on("embedding_bag _embedding_bag _embedding_bag_forward_only")
@@ -224,73 +216,74 @@ def _embedding_bag(
         raise UnsupportedError("with offsets or padding_idx")
     if weights is not None or shape_of(indices)[0] % count:
         raise UnsupportedError("with per_sample_weights or bags of unequal size")
-    rows = _gather(b, table, 0, b.reshape(indices, (count, -1)))
+    rows = gather_rows(b, table, 0, b.reshape(indices, (count, -1)))
     return [b.call((aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)[mode], rows, [1])]
 
 
 @rules.on("one_hot")
 def _one_hot(b: Decomposer, indices: Operand, count: int) -> Any:
-    return b.cast(_gather(b, torch.eye(count, dtype=torch.bool), 0, indices), torch.int64)
+    return b.cast(gather_rows(b, torch.eye(count, dtype=torch.bool), 0, indices), torch.int64)
 
 
-def _by_places(b: Decomposer, function: Any, *sources: Operand) -> Any:
+def by_places(b: Decomposer, function: Any, *sources: Operand) -> Any:
     """Any fixed rearrangement: runs it on the places of the values, and gathers those."""
     sizes = [math.prod(shape_of(source)) for source in sources]
     ranges = torch.arange(sum(sizes), dtype=torch.float64).split(sizes)
     places = function(*(r.view(shape_of(x)) for r, x in zip(ranges, sources, strict=True)))
-    return _gather(b, b.cat([b.reshape(source, (-1,)) for source in sources], 0), 0, places)
-
-
-def _require_fixed(indices: Any) -> None:
-    if nodes_in(indices):
-        raise UnsupportedError("with indices that depend on the input")
-
-
-@rules.on("index _unsafe_index")
-def _index(b: Decomposer, x: Operand, indices: list[Any]) -> Any:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and dtype_of(given[0][1]) in (torch.int32, torch.int64):
-        return _gather(b, x, *given[0])
-    _require_fixed(indices)
-    return _by_places(b, lambda places: aten.index.Tensor(places, indices), x)
-
-
-@rules.on("index_put _unsafe_index_put")
-def _index_put(b: Decomposer, x: Operand, indices: list[Any], values: Any, accumulate: bool) -> Any:
-    mask = indices[0]
-    single = math.prod(shape_of(values)) == 1 and not accumulate
-    if single and len(indices) == 1 and dtype_of(mask) == torch.bool:
-        mask = b.reshape(mask, shape_of(mask) + (1,) * (rank_of(x) - rank_of(mask)))
-        return b.call(aten.where.self, mask, b.reshape(values, ()), x)
-    _require_fixed(indices)
-    if accumulate:
-        raise UnsupportedError("with accumulate")
-    return _by_places(b, lambda old, new: aten.index_put.default(old, indices, new), x, values)
-
-
-@rules.on("gather")
-def _gather_elements(b: Decomposer, x: Operand, axis: int, indices: Any, *_: Any) -> Any:
-    others = [size for index, size in enumerate(shape_of(x)) if index != axis % rank_of(x)]
-    if isinstance(indices, Node) and math.prod(others) == 1:
-        return b.reshape(_index_select(b, x, axis, indices), shape_of(indices))
-    _require_fixed(indices)
-    return _by_places(b, lambda places: places.gather(axis, indices), x)
+    return gather_rows(b, b.cat([b.reshape(source, (-1,)) for source in sources], 0), 0, places)
 
 
 @rules.on("slice_scatter")
 def _strided_scatter(b: Decomposer, x: Operand, part: Operand, *where: Any) -> Any:
-    return _by_places(b, lambda old, new: aten.slice_scatter.default(old, new, *where), x, part)
+    return by_places(b, lambda old, new: aten.slice_scatter.default(old, new, *where), x, part)
 
 
 @rules.on("diagonal diagonal_copy")
 def _diagonal(b: Decomposer, x: Operand, *where: int) -> Any:
-    return _by_places(b, lambda places: places.diagonal(*where), x)
+    return by_places(b, lambda places: places.diagonal(*where), x)
 
 
 @rules.on("im2col")
 def _patches(b: Decomposer, x: Operand, size: Any, dilation: Any, padding: Any, stride: Any) -> Any:
     require_float(x)
     padded = _constant_pad(b, x, [padding[1], padding[1], padding[0], padding[0]], 0)
-    return _by_places(
-        b, lambda places: functional.unfold(places, size, dilation, 0, stride), padded
+    return by_places(b, lambda places: functional.unfold(places, size, dilation, 0, stride), padded)
+
+
+@rules.on("col2im")
+def _fold(b: Decomposer, x: Operand, size: Any, kernel: Any, *geometry: Any) -> Any:
+    """Adds overlapping patches back together, along the width and then along the height."""
+    require_float(x)
+    axes = list(zip(size, kernel, *geometry, strict=True))
+    rows, columns = (
+        (length + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+        for length, taps, dilation, padding, stride in axes
     )
+    patches = b.permute(b.reshape(x, (-1, *kernel, rows, columns)), (0, 1, 3, 2, 4))
+    strips = _overlap_add(b, b.reshape(patches, (-1, kernel[1], columns)), *axes[1])
+    strips = b.permute(b.reshape(strips, (-1, kernel[0], rows, size[1])), (0, 3, 1, 2))
+    image = _overlap_add(b, b.reshape(strips, (-1, kernel[0], rows)), *axes[0])
+    image = b.permute(b.reshape(image, (-1, size[1], size[0])), (0, 2, 1))
+    return b.reshape(image, (*shape_of(x)[:-2], -1, *size))
+
+
+def _overlap_add(
+    b: Decomposer, x: Operand, length: int, taps: int, dilation: int, padding: int, stride: int
+) -> Any:
+    """[batch, taps, patches] to [batch, length].
+
+    A patch is cut into pieces of `stride` taps. Piece `i` of all the patches is then one run of
+    the result, which starts at `i * stride`.
+    """
+    batch, _, patches = shape_of(x)
+    spread = _constant_pad(b, b.reshape(x, (batch, taps, 1, patches)), [0, 0, 0, dilation - 1], 0)
+    pieces = -(-((taps - 1) * dilation + 1) // stride)
+    missing = pieces * stride - taps * dilation
+    spread = _constant_pad(b, b.reshape(spread, (batch, -1, patches)), [0, 0, 0, missing], 0)
+    runs = []
+    for piece in range(pieces):
+        taken = b.slice(spread, 1, piece * stride, (piece + 1) * stride)
+        runs.append(_constant_pad(b, taken, [piece, pieces - 1 - piece], 0))
+    total = b.call(aten.sum.dim_IntList, _stack(b, runs, 0), [0])
+    line = b.reshape(b.transpose(total, 1, 2), (batch, -1))
+    return _constant_pad(b, line, [-padding, length + padding - shape_of(line)[1]], 0)

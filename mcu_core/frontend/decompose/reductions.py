@@ -94,17 +94,21 @@ def _all(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False) -> Any
     return _amin(b, b.cast(x, torch.bool), axes, keep)
 
 
+def without_rising_functions(x: Any, axis: int) -> Any:
+    """Skips what keeps the order of values along an axis, but brings more of them onto one step."""
+    while name_of(x) in ("sigmoid", "tanh") or (
+        name_of(x) in ("softmax", "log_softmax") and x.args[1] == axis
+    ):
+        x = x.args[0]
+    return x
+
+
 @rules.on("argmax")
 def _argmax(b: Decomposer, x: Any, axis: int | None, keep: bool) -> Any:
     if axis is None or rank_of(x) == 0:
         return b.reshape(_argmax(b, b.reshape(x, (-1,)), 0, False), (1,) * rank_of(x) * keep)
     axis %= rank_of(x)
-    # These keep the order of values, but bring more of them onto one step.
-    while name_of(x) in ("sigmoid", "tanh") or (
-        name_of(x) in ("softmax", "log_softmax") and x.args[1] == axis
-    ):
-        x = x.args[0]
-    indices = b.keep(aten.argmax.default, b.floats(x), axis, True)
+    indices = b.keep(aten.argmax.default, b.floats(without_rising_functions(x, axis)), axis, True)
     indices.meta[INDEX_BOUND] = shape_of(x)[axis]
     return _drop(b, indices, [axis], keep)
 
@@ -126,13 +130,6 @@ def _min(b: Decomposer, x: Operand, other: Any = None, keep: bool = False) -> An
     if isinstance(other, int):
         return [_amin(b, x, other, keep), _argmin(b, x, other, keep)]
     return _amin(b, x) if other is None else b.call(aten.minimum.default, x, other)
-
-
-@rules.on("topk")
-def _topk(b: Decomposer, x: Operand, count: int, axis: int, largest: bool, *_: Any) -> Any:
-    if count != 1:
-        raise UnsupportedError("with k above 1")
-    return (_max if largest else _min)(b, x, axis, True)
 
 
 @rules.on("cumsum")

@@ -1,7 +1,7 @@
 """The shared cases, by name. Each runs on every backend, target and simulator."""
 
 from mcu_core.stages.registry import registry
-from mcu_core.testing.cases import faults, formats, networks, operators
+from mcu_core.testing.cases import control, faults, formats, networks, operators
 from mcu_core.testing.cases.base import Case, Group, Input
 
 
@@ -21,6 +21,7 @@ CASES: dict[str, Case] = {
     for case in (
         *operators.case.cases,
         *_cases_of_operators(),
+        *control.case.cases,
         *formats.case.cases,
         *faults.case.cases,
         *networks.CASES,

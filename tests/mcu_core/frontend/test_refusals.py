@@ -45,14 +45,18 @@ MODELS = {
     "test_refusals.py:.*if x.sum": lambda: Model(lambda _, x: x if x.sum() > 0 else -x),
     "data-dependent control flow or shapes at": lambda: Model(lambda _, x: x[x > 0]),
     "data-dependent.*stages.py": lambda: Model(lambda _, x: x * x.max().item()),
-    "data-dependent.*torch.where": lambda: Model(
-        lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-    ),
     "cannot trace.*numpy": lambda: Model(lambda _, x: torch.from_numpy(x.numpy() * 2)),
     "'0.weight' holds NaN": lambda: with_weight(math.nan),
     "'0.weight' holds NaN or infinity": lambda: with_weight(math.inf),
     "fails on its example inputs .input: float32 .2, 4.": lambda: nn.Linear(5, 2),
     "state dict": lambda: nn.Linear(4, 2).state_dict(),
+    r"dict of methods \(encode, decode\)": lambda: {"encode": nn.ReLU(), "decode": torch.relu},
+    "'1' is a fake quantizer.*mcu.prepare_qat": lambda: nn.Sequential(
+        nn.ReLU(), torch.ao.quantization.FakeQuantize()
+    ),
+    "converted by PyTorch's eager quantization": lambda: nn.Sequential(
+        torch.ao.nn.quantized.Quantize(0.1, 0, torch.quint8)
+    ),
     "the class Linear": lambda: nn.Linear,
     "not function": lambda: lambda x: x,
     "TorchScript": lambda: torch.jit.trace(nn.Linear(4, 2), X),
@@ -60,7 +64,9 @@ MODELS = {
     "Give register_buffer a tensor": unset_buffer,
     "'seen' changes its shape": lambda: Model(grow, seen=torch.zeros(1, 4)),
     "training=self.training": lambda: Model(lambda _, x: F.dropout(x)),
-    "random operators": lambda: Model(lambda _, x: x + torch.randn_like(x)),
+    "randn_like at test_refusals.py:.*as an input": lambda: Model(
+        lambda _, x: x + torch.randn_like(x)
+    ),
     "training mode: its dropout": lambda: exported(nn.Dropout()),
     "training mode: its batch_norm": lambda: exported(nn.BatchNorm1d(4)),
     "returns no tensor": lambda: Model(lambda _, x: None),
@@ -109,6 +115,35 @@ def test_a_model_beyond_a_limit_is_refused(monkeypatch, limit, message):
     monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(ModelError, match=message):
         prepare(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), (X,))
+
+
+def test_a_long_loop_is_refused_before_export(monkeypatch):
+    def loop(_, x):
+        for _ in range(15_000):
+            x = (x + 1).tanh()
+        return x
+
+    monkeypatch.delattr(torch.export, "export")
+    with pytest.raises(ModelError, match="at least 20001 operators"):
+        prepare(Model(loop), (X,))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "mcu_core.model.signature.Structure._rebuild",
+        "mcu_core.frontend.watching._name",
+        "mcu_core.frontend.respelling._is_position",
+        "mcu_core.frontend.respelling.Respelling.check_copies",
+        "mcu_core.frontend.exporting._needs_functionalizing",
+        "mcu_core.frontend.checking.as_array",
+    ],
+)
+def test_a_fault_in_the_front_end_is_not_blamed_on_the_model(monkeypatch, part):
+    model = Model(lambda _, x: x + 1)
+    monkeypatch.setattr(part, lambda *_: {}["planted"])
+    with pytest.raises(KeyError, match="planted"):
+        check_prepared(model, prepare(model, (X,)), samples(1))
 
 
 def samples(count):
