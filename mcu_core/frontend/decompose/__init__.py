@@ -48,6 +48,7 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
         if placeholder in bounds:
             inputs[-1].meta[INDEX_BOUND] = bounds[placeholder]
     problems: list[str] = []
+    refused: list[str] = []
 
     def emit(node: Node, args: object, kwargs: object) -> object:
         origin = read_origin(node.meta)
@@ -59,8 +60,7 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
             reason = f" ({error})" if str(error) else ""
             where = describe(origin)
             problems.append(f"{name_of(named)}{reason}" + (f" at {where}" if where else ""))
-            if advice := advice_for(name_of(named)):
-                problems[-1] += f"\n    {advice}"
+            refused.append(name_of(named))
             return b.stand_in(node)
         if isinstance(result, Node) and not read_origin(result.meta).node:
             set_source(result, origin.node)
@@ -76,7 +76,7 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
         listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
         raise ModelError(
             f"The model has unsupported operators, with no integer form:{listed}\n"
-            "Replace them, or move them out of the model."
+            f"Replace them, or move them out of the model.{advice_for(refused)}"
         )
     b.set_outputs(outputs)
     hoist_clamps(b.graph)

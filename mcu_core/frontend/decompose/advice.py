@@ -1,5 +1,7 @@
 """Common ways round operators that have no integer form."""
 
+from collections.abc import Iterable
+
 _ADVICE = {
     "conv3d": "Sum one Conv2d for each depth of the kernel, or fold the depth into the channels.",
     "conv_transpose3d upsample_trilinear3d upsample_nearest3d": (
@@ -39,5 +41,7 @@ _ADVICE = {
 _BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 
 
-def advice_for(operator: str) -> str | None:
-    return _BY_NAME.get(operator)
+def advice_for(operators: Iterable[str]) -> str:
+    """Sentences to append to a message, each with a space before it."""
+    known = (name for name in dict.fromkeys(operators) if name in _BY_NAME)
+    return "".join(f" {name}: {_BY_NAME[name]}" for name in known)
