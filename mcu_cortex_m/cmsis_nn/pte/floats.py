@@ -11,6 +11,7 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.base.arrays import Array
+from mcu_cortex_m.cmsis_nn.pte import sound
 from mcu_cortex_m.cmsis_nn.pte.builder import Builder, KernelCall, Value
 from mcu_cortex_m.cmsis_nn.pte.conversion import dequantize, store
 
@@ -132,4 +133,5 @@ EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], Non
     ir.Softmax: _softmax,
     ir.LogSoftmax: _log_softmax,
     ir.LayerNorm: _layer_norm,
+    **sound.EMITTERS,
 }
