@@ -8,7 +8,8 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError, McuError, SimulationError
-from mcu_core.ir import Gather, Tensor
+from mcu_core.ir import Tensor
+from mcu_core.ir.analysis.failures import CAUSES
 from mcu_core.model.artifacts import Artifact
 from mcu_core.stages.simulation import LayerProfile, Profile, Runner
 from mcu_simulators.firmware.bundle import Bundle
@@ -148,8 +149,8 @@ class FirmwareRunner(Runner):
     def _explain(self, stop: Stopped, index: int | None) -> McuError:
         layers = self.bundle.layout.layers
         failed = layers[index : index + 1] if isinstance(stop, Failed) and index is not None else ()
-        if failed and failed[0].operator == Gather.kind:
-            return DataError(f"Layer '{failed[0].name}' got an index outside its table.")
+        if failed and (cause := CAUSES.get(failed[0].operator)):
+            return DataError(f"Layer '{failed[0].name}' {cause}.")
         where = "but not when traced" if index is None else self.bundle.describe_layer(index)
         return SimulationError(f"On {self.simulator}, the model {stop} {where}.")
 
