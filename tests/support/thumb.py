@@ -45,6 +45,11 @@ def like_trained(op, seed=0, relu=True, per_channel=True):
     )
 
 
+def renamed(op, name):
+    inputs = tuple(replace(t, name=f"{name}_{index}") for index, t in enumerate(op.inputs))
+    return replace(op, name=name, inputs=inputs, outputs=(replace(op.output, name=f"{name}_out"),))
+
+
 def same(size, stride=1, dilation=1):
     return ir.Window((size, size), (stride, stride), (size // 2 * dilation,) * 4, (dilation,) * 2)
 

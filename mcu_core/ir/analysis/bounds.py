@@ -25,10 +25,17 @@ def folded_bias(op: Weighted, zero_point: int | None = None) -> Array:
     return wrap32(op.bias - offset * filters_of(op).sum(axis=1)).astype(np.int32)
 
 
+def product_bounds(filters: Array, least: int, greatest: int) -> tuple[Array, Array]:
+    """The least and the greatest sum of each filter's products, for inputs within these limits."""
+    ends = filters * least, filters * greatest
+    return np.minimum(*ends).sum(axis=1), np.maximum(*ends).sum(axis=1)
+
+
 def accumulator_bounds(op: Weighted) -> tuple[Array, Array]:
     """The least and the greatest sum of each channel, bias included, over all inputs."""
-    ends = [filters_of(op) * (value - op.input.zero_point) for value in (-128, 127)]
-    return op.bias + np.minimum(*ends).sum(axis=1), op.bias + np.maximum(*ends).sum(axis=1)
+    limits, zero_point = np.iinfo(op.input.dtype), op.input.zero_point
+    low, high = product_bounds(filters_of(op), limits.min - zero_point, limits.max - zero_point)
+    return op.bias + low, op.bias + high
 
 
 class Requantization:

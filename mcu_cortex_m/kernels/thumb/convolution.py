@@ -13,15 +13,24 @@ from mcu_core.ir.analysis.transposed import parts_of
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, Slot
 from mcu_cortex_m.kernels.thumb.elementwise import Combiner
-from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, per_group_and_image, temporaries
+from mcu_cortex_m.kernels.thumb.emit import (
+    Cursor,
+    Style,
+    in_bytes,
+    item_bytes,
+    per_group_and_image,
+    pointers_of,
+    store_of,
+    temporaries,
+)
 from mcu_cortex_m.kernels.thumb.endings import AddResidual, Ending, Scatter
 from mcu_cortex_m.kernels.thumb.gather import Gather
-from mcu_cortex_m.kernels.thumb.requantize import for_weighted
 from mcu_cortex_m.kernels.thumb.tiles import MAX_OPERANDS, DspTile, ScalarTile, Sums
 
-_PARAMETERS = ("const int8_t *input", "int8_t *output", "const int32_t *stream", "void *scratch")
 # Each phase of a transposed convolution has code of its own.
 _MAX_PHASES = 16
+# Steps in a loop's body. With dual issue, counting the loop costs next to nothing.
+_STEPS, _STEPS_PAIRED = 32, 20
 
 
 def convolution(op: Conv2d | Linear, style: Style, adder: Combiner | None = None) -> Kernel:
@@ -30,16 +39,18 @@ def convolution(op: Conv2d | Linear, style: Style, adder: Combiner | None = None
     writer = _Convolution(op, geometry, style, AddResidual(adder) if adder else None)
     kind = "conv_add" if adder else "conv"
     function, stream = writer.finish(kind)
-    image_bytes = op.output.size // geometry.batch
+    image_size = op.output.size // geometry.batch
     tables = adder.constants if adder else {}
-    residual = [("input1", 0, image_bytes), *((name, 0, 0) for name in tables)] if adder else []
-    call = writer.call(function, "output0", image_bytes, "stream", residual)
+    residual = [("input1", 0, image_size), *((name, 0, 0) for name in tables)] if adder else []
+    call = writer.call(function, "output0", image_size, "stream", residual)
 
     overlap = {1: 0} if adder else {}
     if writer.groups == 1:
-        image = replace(geometry, batch=1)
+        image = replace(in_bytes(geometry, op), batch=1)
         overlap[0] = image.lead(writer.tile.pixels, across_rows=True, buffered=True)
-        overlap[0] += (geometry.batch - 1) * max(image_bytes - geometry.image_bytes, 0)
+        overlap[0] += (geometry.batch - 1) * max(
+            op.output.nbytes // geometry.batch - image.image_bytes, 0
+        )
     constants, scratch = {"stream": stream, **tables}, writer.scratch_bytes
     return style.kernel(kind, [function], call, constants, scratch_bytes=scratch, overlap=overlap)
 
@@ -51,7 +62,7 @@ def transposed_convolution(op: TransposeConv2d, style: Style) -> Kernel | None:
     functions, calls, constants, scratch = [], [], {}, 0
     for index, part in enumerate(parts):
         writer, stream = (
-            _Convolution(part.conv, part.geometry, style, Scatter(part)),
+            _Convolution(part.conv, part.geometry, style, Scatter(part, item_bytes(op.output))),
             f"stream{index}",
         )
         function, constants[stream] = writer.finish(op.kind)
@@ -70,20 +81,27 @@ class _Convolution:
         self.geometry, self.style, self.ending = geometry, style, ending
         self.groups = op.groups if isinstance(op, Conv2d) else 1
         self.filters = geometry.filters // self.groups
-        self.output_step = self.filters if ending else geometry.filters
+        self.channels = geometry.channels // self.groups
+        self.store, self.item = store_of(op.output), item_bytes(op.output)
+        self.output_step = self.item * (self.filters if ending else geometry.filters)
         self.pixels = geometry.rows.outputs * geometry.columns.outputs
         tile_type = DspTile if style.dsp else ScalarTile
-        self.tile = tile_type(for_weighted(op, style.dsp), self.filters, style.compact)
-        channels = geometry.channels // self.groups
-        self.gather = Gather(geometry, channels, op.input.zero_point, self.tile, style)
+        self.tile = tile_type(op, self.filters, style)
+        taken = self.channels * item_bytes(op.input)
+        self.gather = Gather(in_bytes(geometry, op), taken, op.input, self.tile, style)
         # An operand that holds no value meets the column of zeros at the end.
         self.weights = np.pad(filters_of(op), ((0, 0), (0, 1)))[:, self.gather.order()]
-        self.asm = Assembly(*_PARAMETERS, *(ending.parameters if ending else ()))
+        self.asm = Assembly(
+            *pointers_of(op),
+            "const int32_t *stream",
+            "void *scratch",
+            *(ending.parameters if ending else ()),
+        )
 
     @property
     def scratch_bytes(self) -> int:
         """The operands, then the patches. Waiting outputs take the patches' place."""
-        waiting = min(self.pixels, self.tile.pixels) * self.filters if self.ending else 0
+        waiting = min(self.pixels, self.tile.pixels) * self.output_step if self.ending else 0
         return self.gather.operand_bytes + max(self.gather.patch_bytes, waiting)
 
     def finish(self, kind: str) -> tuple[Function, Array]:
@@ -94,7 +112,7 @@ class _Convolution:
         self._emit()
         rows, columns = self.geometry.rows, self.geometry.columns
         summary = (
-            f"Convolution {rows.size}x{columns.size}, {self.gather.channels} to {self.filters}"
+            f"Convolution {rows.size}x{columns.size}, {self.channels} to {self.filters}"
             f" channels, {rows.outputs}x{columns.outputs} outputs, {self.tile.pixels} at a time."
         )
         return self.style.finish(self.asm, kind, summary), np.concatenate(streams)
@@ -109,7 +127,7 @@ class _Convolution:
     ) -> str:
         """C for all groups and images. `others` are pointers, with their step for each of these."""
         pointers = [
-            ("input0", self.gather.channels, self.geometry.image_bytes),
+            ("input0", self.channels, self.geometry.image_bytes),
             (output, self.filters, image_step),
             (stream, self.stream_words, 0),
             ("scratch", 0, 0),
@@ -122,7 +140,7 @@ class _Convolution:
         image, output, stream, scratch = asm.arguments
         self.scratch = asm.slot(scratch)
         # An odd channel out ends the stream without reading the words of its absent partner.
-        unread = self.tile.word_count * 4 if self.filters % 2 else 0
+        unread = self.tile.word_count * 4 if self.filters % self.tile.group else 0
         asm.add(scratch, stream, 4 * self.stream_words - unread)
         self.stream_end = asm.slot(scratch)
         self.stream_start, self.output = asm.slot(stream), asm.slot(output)
@@ -134,7 +152,11 @@ class _Convolution:
         tiles, rest = divmod(self.pixels, self.tile.pixels)
         if tiles:
             with asm.repeat(tiles, "", spill=True):
-                self._tile(self.tile.pixels, style.unroll(12), style.unroll(32, 4))
+                self._tile(
+                    self.tile.pixels,
+                    style.unroll(12),
+                    style.unroll(_STEPS_PAIRED if style.dual_issue else _STEPS, 4),
+                )
         if rest:
             # The last few pixels deserve long code only where they are much of the work.
             self._tile(rest, 1, style.unroll(16 if tiles < 8 else 4, 2))
@@ -148,12 +170,12 @@ class _Convolution:
                 self._point_at_waiting(output)
             else:
                 asm(f"ldr {output}, {self.output}")
-            self._channels(Cursor(asm, stream), Cursor(asm, output), pixels, unroll)
+            self._channels(self.style.cursor(asm, stream), Cursor(asm, output), pixels, unroll)
         if self.ending:
             with temporaries(asm, 2) as (waiting, output):
                 self._point_at_waiting(waiting)
                 asm(f"ldr {output}, {self.output}")
-                self.ending.emit(asm, waiting, output, pixels, self.filters)
+                self.ending.emit(asm, waiting, output, pixels, self.output_step)
                 asm(f"str {output}, {self.output}")
         else:
             asm.advance(self.output, pixels * self.output_step)
@@ -161,7 +183,7 @@ class _Convolution:
     def _channels(self, stream: Cursor, output: Cursor, pixels: int, unroll: int) -> None:
         """Loops over the pairs of output channels."""
         asm, top, done = self.asm, self.asm.label(), self.asm.label()
-        count = 2 * min(pixels, MAX_OPERANDS)
+        count, group = 2 * min(pixels, MAX_OPERANDS), self.tile.group
         # The sums leave the low registers to the instructions that have short encodings.
         with asm.registers(*[""] * count, pool=CORE[-count:]) as registers:
             sums = Sums(registers)
@@ -171,14 +193,16 @@ class _Convolution:
                 for pixel, value in enumerate(
                     self.tile.outputs(asm, stream, sums, channel, pixels)
                 ):
-                    asm(f"strb {value}, {output.at(pixel * self.output_step + channel)}")
-                if self.filters > 2 and self.filters % 2 and channel == 0:
+                    offset = pixel * self.output_step + channel * self.item
+                    asm(f"{self.store} {value}, {output.at(offset)}")
+                if self.filters > group and self.filters % group and channel == 0:
                     self._compare_with_end(stream)
                     asm(f"beq {done}")
-            if self.filters > 2:
-                output.move(2)
+            if self.filters > group:
+                output.move(group * self.item)
                 output.settle()
-                if self.filters % 2:
+                if self.filters % group:
+                    stream.settle()
                     asm(f"b {top}")
                 else:
                     self._compare_with_end(stream)
@@ -188,16 +212,17 @@ class _Convolution:
     def _accumulate(self, stream: Cursor, output: Cursor, sums: Sums, unroll: int) -> None:
         asm, steps = self.asm, self.weights.shape[1]
         parked: Slot | None = None
-        if self.tile.loops(steps, unroll):
+        if self.tile.crowded(steps, unroll):
             parked = asm.slot(output.register)
             asm.release(output.register)
         with temporaries(asm, 1) as (operands,):
             asm(f"ldr {operands}, {self.scratch}")
-            self.tile.accumulate(asm, stream, operands, sums, steps, unroll)
+            self.tile.accumulate(asm, stream, self.style.cursor(asm, operands), sums, steps, unroll)
         if parked:
             asm(f"ldr {asm.take('', [output.register])}, {parked}")
 
     def _compare_with_end(self, stream: Cursor) -> None:
+        stream.settle()
         with temporaries(self.asm, 1) as (end,):
             self.asm(f"ldr {end}, {self.stream_end}", f"cmp {stream.register}, {end}")
 

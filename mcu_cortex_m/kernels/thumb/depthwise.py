@@ -1,4 +1,4 @@
-"""Depthwise convolution of int8 on Thumb-2.
+"""Depthwise convolution on Thumb-2.
 
 Fast code has a copy for each kind of border. Compact code loops over the window's rows instead,
 and takes the zero point off the inputs so that it can skip padding.
@@ -15,8 +15,16 @@ from mcu_core.ir import DepthwiseConv2d
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly
 from mcu_cortex_m.kernels.thumb.depthwise_loops import DepthwiseLoops
-from mcu_cortex_m.kernels.thumb.emit import Style, as_words, compare, temporaries
-from mcu_cortex_m.kernels.thumb.requantize import for_weighted
+from mcu_cortex_m.kernels.thumb.emit import (
+    Style,
+    as_words,
+    compare,
+    item_bytes,
+    load_of,
+    store_of,
+    temporaries,
+)
+from mcu_cortex_m.kernels.thumb.wide import for_layer
 
 _WEIGHT_REGISTERS = 3
 # In lines of assembly. Longer code gives way to compact code, and that to portable C.
@@ -25,6 +33,8 @@ _MAX_COMPACT_LINES = 8000
 
 
 def depthwise(op: DepthwiseConv2d, style: Style) -> Kernel | None:
+    if style.wide and for_layer(op, style).long:
+        return None
     writer: _Depthwise | None = None if style.compact else _Unrolled(op, style)
     if writer is None or writer.estimated_lines() > _MAX_FAST_LINES:
         writer = _Rolled(op, style)
@@ -78,12 +88,13 @@ class _Depthwise(DepthwiseLoops):
 
     def _stream(self) -> Array:
         """[channel, word]: the start of the sum, the weights, and the requantization words."""
-        self.requantizer = for_weighted(self.op, self.style.dsp, centred=self.centred)
+        self.requantizer = for_layer(self.op, self.style, centred=self.centred)
         start, words = self.requantizer.start[:, None], self.requantizer.words()
         return np.hstack([as_words(start), self._packed_weights(), as_words(words)])
 
     def _channel(self, tile: range, rows: Sequence[int]) -> None:
         asm, requantizer = self.asm, self.requantizer
+        store, item = store_of(self.op.output), item_bytes(self.op.output)
         with asm.registers(*[""] * len(tile), pool=CORE[-len(tile) :]) as registers:
             sums = _Sums(asm, registers)
             self._window(tile, rows, sums)
@@ -94,14 +105,14 @@ class _Depthwise(DepthwiseLoops):
                 for index, value in reversed(list(enumerate(registers))):
                     requantizer.emit(asm, value, words, spare)
                     if index:
-                        asm(f"strb {value}, {self.output.at(index * self.geometry.filters)}")
+                        asm(f"{store} {value}, {self.output.at(index * self.geometry.filters)}")
                 self.output.settle()
-                asm(f"strb {registers[0]}, [{self.output.register}], #1")
+                asm(f"{store} {registers[0]}, [{self.output.register}], #{item}")
         self.constants.move(self.channel_bytes)
         self.constants.settle()
 
     def _load_input(self, register: str, row: int, column: int) -> None:
-        self.asm(f"ldrsb {register}, {self.input.at(self._offset(row, column))}")
+        self.asm(f"{load_of(self.op.input)} {register}, {self.input.at(self._offset(row, column))}")
 
     @abstractmethod
     def _packed_weights(self) -> Array: ...

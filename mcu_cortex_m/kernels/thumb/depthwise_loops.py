@@ -12,7 +12,14 @@ from mcu_core.ir import DepthwiseConv2d
 from mcu_core.ir.analysis.bounds import filters_of
 from mcu_core.ir.analysis.geometry import Geometry, runs
 from mcu_core.stages.kernels import Kernel
-from mcu_cortex_m.kernels.thumb.emit import Style, per_image, temporaries
+from mcu_cortex_m.kernels.thumb.emit import (
+    Style,
+    in_bytes,
+    item_bytes,
+    per_image,
+    pointers_of,
+    temporaries,
+)
 
 
 class DepthwiseLoops(ABC):
@@ -20,14 +27,14 @@ class DepthwiseLoops(ABC):
 
     def __init__(self, op: DepthwiseConv2d, style: Style) -> None:
         self.op, self.style = op, style
-        self.geometry = geometry = Geometry.of(op).with_long_rows()
+        self.geometry = geometry = in_bytes(Geometry.of(op).with_long_rows(), op)
         self.weights = filters_of(op).reshape(-1, geometry.rows.size, geometry.columns.size)
         outputs = geometry.columns.outputs
         self.width = -(-outputs // -(-outputs // self.most_outputs))
         firsts = range(0, outputs, self.width)
         tiles = [range(first, min(first + self.width, outputs)) for first in firsts]
         self.tiles = runs(tiles, lambda tile: tuple(map(geometry.columns.taps, tile)))
-        self.asm = style.assembly("const int8_t *input", "int8_t *output", "const int32_t *stream")
+        self.asm = style.assembly(*pointers_of(op), "const int32_t *stream")
 
     def estimated_lines(self) -> int:
         return len(self.tiles) * self.width * (2 * self.geometry.columns.size + 5)
@@ -37,11 +44,14 @@ class DepthwiseLoops(ABC):
         self._emit(stream)
         rows, columns = geometry.rows, geometry.columns
         summary = (
-            f"Depthwise convolution {rows.size}x{columns.size}, {geometry.filters} channels,"
+            f"Depthwise convolution {rows.size}x{columns.size}, {len(self.weights)} channels,"
             f" {rows.outputs}x{columns.outputs} outputs, {self.width} at a time."
         )
         function = self.style.finish(self.asm, "depthwise", summary)
-        call, constants = per_image(function, geometry, "stream"), {"stream": stream.ravel()}
+        call, constants = (
+            per_image(function, self.op, geometry.batch, "stream"),
+            {"stream": stream.ravel()},
+        )
         overlap = {0: geometry.lead(self.width)}
         return self.style.kernel("depthwise", [function], call, constants, overlap=overlap)
 
@@ -88,7 +98,7 @@ class DepthwiseLoops(ABC):
         asm.place(top)
         with asm.repeat(self.op.depth_multiplier, "", spill=True):
             self._channel(tile, rows)
-        asm.advance(self.input.register, 1)
+        asm.advance(self.input.register, item_bytes(self.op.input))
         with temporaries(asm, 1) as (end,):
             asm(f"ldr {end}, {self.stream_end}", f"cmp {self.constants.register}, {end}")
         asm(f"bne {top}")

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mcu_core.base.arrays import Array
+from mcu_core.ir import Op, Tensor
 from mcu_core.ir.analysis.geometry import Geometry
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, is_immediate, register_list
+from mcu_cortex_m.kernels.scheduling import schedule
+from mcu_cortex_m.timing import CoreTiming
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,15 @@ class Style:
     prefix: str
     dsp: bool
     compact: bool
+    # The timing model to order the code for, if any.
+    core: CoreTiming | None = None
+    # Whether the layer is a wide operator, though it is described by its int8 twin's class.
+    wide: bool = False
+
+    @property
+    def dual_issue(self) -> bool:
+        """Whether single loads can run beside the multiplies, where `ldm` cannot."""
+        return self.core is not None and self.core.name == "cortex-m7"
 
     def unroll(self, fast: int, small: int = 1) -> int:
         return small if self.compact else fast
@@ -29,9 +41,11 @@ class Style:
         return Assembly(*parameters)
 
     def cursor(self, asm: Assembly, register: str) -> "Cursor":
-        return Cursor(asm, register)
+        return Cursor(asm, register, singly=self.dual_issue)
 
     def finish(self, asm: Assembly, kind: str, summary: str) -> Function:
+        if self.core:
+            asm.lines = schedule(asm.lines, self.core)
         return asm.finish(f"{self.prefix}{self._library}_{kind}", summary)
 
     def kernel(
@@ -58,14 +72,15 @@ class Style:
 
     @property
     def _library(self) -> str:
-        return "dsp" if self.dsp else "thumb2"
+        return ("dsp" if self.dsp else "thumb2") + "_wide" * self.wide
 
 
 class Cursor:
     """A pointer whose moves are folded into address offsets, and reach its register late."""
 
-    def __init__(self, asm: Assembly, register: str) -> None:
-        self.asm, self.register = asm, register
+    def __init__(self, asm: Assembly, register: str, *, singly: bool = False) -> None:
+        """With `singly`, each word gets a load of its own."""
+        self.asm, self.register, self.singly = asm, register, singly
         self.lag = 0  # how far the register is behind the pointer
 
     def move(self, amount: int) -> None:
@@ -84,6 +99,10 @@ class Cursor:
 
     def load_words(self, registers: Sequence[str], offset: int = 0) -> None:
         """Loads consecutive aligned words, and leaves the pointer where it is."""
+        if self.singly:
+            for index, register in enumerate(registers):
+                self.asm(f"ldr {register}, {self.at(offset + 4 * index)}")
+            return
         rising = list(registers) == sorted(registers, key=CORE.index)
         if self.lag + offset == 0 and rising:
             self.asm(transfer("ld", self.register, registers))
@@ -203,13 +222,34 @@ def pad_rows(values: Array, multiple: int) -> Array:
     return np.pad(values, [(0, -len(values) % multiple)] + [(0, 0)] * (values.ndim - 1))
 
 
-def per_image(function: Function, geometry: Geometry, *constants: str) -> str:
+def item_bytes(tensor: Tensor) -> int:
+    return np.dtype(tensor.dtype).itemsize
+
+
+def load_of(tensor: Tensor) -> str:
+    """The instruction that loads one of its values."""
+    return {"int8": "ldrsb", "int16": "ldrsh", "int32": "ldr"}[tensor.dtype]
+
+
+def store_of(tensor: Tensor) -> str:
+    return {"int8": "strb", "int16": "strh", "int32": "str"}[tensor.dtype]
+
+
+def pointers_of(op: Op) -> tuple[str, str]:
+    """The C parameters for an operator's input and output."""
+    return f"const {op.input.dtype}_t *input", f"{op.output.dtype}_t *output"
+
+
+def in_bytes(geometry: Geometry, op: Op) -> Geometry:
+    """The same windows, with the sizes of a pixel in bytes rather than in values."""
+    sizes = geometry.channels * item_bytes(op.input), geometry.filters * item_bytes(op.output)
+    return replace(geometry, channels=sizes[0], filters=sizes[1])
+
+
+def per_image(function: Function, op: Op, images: int, *constants: str) -> str:
     """Calls `function(input, output, *constants)` for each image of the batch."""
-    if geometry.batch == 1:
-        return function.call("input0", "output0", *constants)
-    output_bytes = geometry.rows.outputs * geometry.columns.outputs * geometry.filters
-    pointers = f"input0 + image * {geometry.image_bytes}", f"output0 + image * {output_bytes}"
-    return for_each("image", geometry.batch, function.call(*pointers, *constants))
+    pointers = [("input0", 0, op.input.size // images), ("output0", 0, op.output.size // images)]
+    return per_group_and_image(function, 1, images, pointers + [(x, 0, 0) for x in constants])
 
 
 def per_group_and_image(

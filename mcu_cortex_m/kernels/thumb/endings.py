@@ -46,8 +46,9 @@ class AddResidual(Ending):
 class Scatter(Ending):
     """Spreads the pixels out, for one phase of a transposed convolution."""
 
-    def __init__(self, part: Part) -> None:
-        self.part, self.width = part, part.geometry.columns.outputs
+    def __init__(self, part: Part, item_bytes: int) -> None:
+        self.steps = part.pixel_step * item_bytes, part.row_step * item_bytes
+        self.width = part.geometry.columns.outputs
 
     def start(self, asm: Assembly) -> None:
         with temporaries(asm, 1) as (left,):
@@ -55,14 +56,14 @@ class Scatter(Ending):
             self.left_in_row = asm.slot(left)
 
     def emit(self, asm: Assembly, waiting: str, output: str, pixels: int, filters: int) -> None:
-        part, same_row = self.part, asm.label()
+        (pixel_step, row_step), same_row = self.steps, asm.label()
         with temporaries(asm, 1) as (left,):
             asm(f"ldr {left}, {self.left_in_row}")
             with asm.repeat(pixels, ""):
                 copy_bytes(asm, output, waiting, filters, aligned=filters % 4 == 0)
-                asm.advance(output, part.pixel_step - filters)
+                asm.advance(output, pixel_step - filters)
                 asm(f"subs {left}, {left}, #1", f"bne {same_row}")
                 asm.constant(left, self.width)
-                asm.advance(output, part.row_step - self.width * part.pixel_step)
+                asm.advance(output, row_step - self.width * pixel_step)
                 asm.place(same_row)
             asm(f"str {left}, {self.left_in_row}")

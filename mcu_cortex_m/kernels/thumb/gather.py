@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcu_core.base.arrays import Array
+from mcu_core.ir import Tensor
 from mcu_core.ir.analysis.geometry import Axis, Geometry, round_up
 from mcu_cortex_m.kernels.assembly import Assembly, Slot
 from mcu_cortex_m.kernels.thumb.emit import (
@@ -18,6 +19,7 @@ from mcu_cortex_m.kernels.thumb.emit import (
     compare,
     copy_bytes,
     fill_bytes,
+    item_bytes,
     temporaries,
     unrolled,
 )
@@ -54,12 +56,13 @@ class Layout:
 
 
 class Gather:
-    """`channels` is how many of each pixel's channels the window takes."""
+    """`channels` is how many bytes of each pixel the window takes, and `item` those of a value."""
 
     def __init__(
-        self, geometry: Geometry, channels: int, zero_point: int, tile: Tile, style: Style
+        self, geometry: Geometry, channels: int, source: Tensor, tile: Tile, style: Style
     ) -> None:
-        self.geometry, self.channels, self.zero_point = geometry, channels, zero_point
+        self.geometry, self.channels, self.zero_point = geometry, channels, source.zero_point
+        self.item = item_bytes(source)
         self.tile, self.style = tile, style
         rows, columns = geometry.rows, geometry.columns
         step = geometry.channels * columns.dilation
@@ -82,11 +85,13 @@ class Gather:
 
     def order(self) -> Array:
         """[step, depth]: which value of the window each operand holds, or -1 for none."""
-        index = self.patch.offsets()
+        index = self.patch.offsets()[:, :: self.item] // self.item
         if not isinstance(self.tile, DspTile):
             return index.reshape(-1, 1)
-        whole = self.patch.length // 4 * 4
-        words = index[:, :whole].reshape(-1, 4)[:, [0, 2, 1, 3]].ravel()
+        whole = self.patch.length // 4 * 4 // self.item
+        words = index[:, :whole].ravel()
+        if self.item == 1:
+            words = words.reshape(-1, 4)[:, [0, 2, 1, 3]].ravel()
         order = np.concatenate([words, index[:, whole:].ravel()])
         return np.pad(order, (0, order.size % 2), constant_values=-1).reshape(-1, 2)
 
@@ -172,7 +177,7 @@ class Gather:
             return
         for _ in _walk(asm, source, layout, 4, unroll):
             tile.widen_word(asm, source, target, lanes)
-        strays = layout.offsets()[:, layout.length // 4 * 4 :].ravel()
+        strays = layout.offsets()[:, layout.length // 4 * 4 :: self.item].ravel()
         for first in range(0, strays.size, 2):
             tile.widen(asm, source, target, np.add.outer(lanes, strays[first : first + 2]))
 

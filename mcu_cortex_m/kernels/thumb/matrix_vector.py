@@ -20,12 +20,17 @@ from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
     as_words,
+    item_bytes,
     loop,
     pad_rows,
+    pointers_of,
+    store_of,
     temporaries,
     unrolled,
 )
-from mcu_cortex_m.kernels.thumb.requantize import Requantizer, for_weighted
+from mcu_cortex_m.kernels.thumb.products import NIBBLE_MASK, Products
+from mcu_cortex_m.kernels.thumb.requantize import Requantizer
+from mcu_cortex_m.kernels.thumb.wide import for_layer
 
 
 def is_one_row(op: Conv2d | Linear) -> bool:
@@ -36,14 +41,15 @@ def is_one_row(op: Conv2d | Linear) -> bool:
 
 def matrix_vector(op: Weighted, style: Style) -> Kernel:
     shared = Requantization(op).uniform
-    requantizer = for_weighted(op, style.dsp, shared=shared)
+    shared = shared and not style.wide and not (style.dsp and op.weight_bits == 4)
+    requantizer = for_layer(op, style, shared=shared)
     kind = _Dual if style.dsp else _Folded if requantizer.packable else _Plain
-    writer = kind(filters_of(op), requantizer, shared, style)
+    writer = kind(op, requantizer, shared, style)
     stream = writer.emit()
     summary = f"Linear layer, {op.input.size} to {op.output.size} values."
     function = style.finish(writer.asm, "linear", summary)
     call = function.call("input0", "output0", "stream")
-    overread = -op.input.size % writer.depth
+    overread = -op.input.size % writer.depth * item_bytes(op.input)
     return style.kernel("linear", [function], call, {"stream": stream}, overread=overread)
 
 
@@ -55,17 +61,13 @@ class _MatrixVector(ABC):
     unit = 4
     scaled = False
 
-    def __init__(self, filters: Array, requantizer: Requantizer, shared: bool, style: Style):
-        self.filters, self.requantizer, self.shared, self.style = (
-            filters,
-            requantizer,
-            shared,
-            style,
-        )
-        self.steps = -(-filters.shape[1] // self.depth)
-        self.asm = asm = Assembly("const int8_t *input", "int8_t *output", "const int32_t *stream")
+    def __init__(self, op: Weighted, requantizer: Requantizer, shared: bool, style: Style):
+        self.op, self.requantizer, self.shared, self.style = op, requantizer, shared, style
+        self.filters = filters_of(op)
+        self.steps = -(-self.filters.shape[1] // self.depth)
+        self.asm = asm = Assembly(*pointers_of(op), "const int32_t *stream")
         self.input, self.output = asm.slot(asm.arguments[0]), asm.slot(asm.arguments[1])
-        self.stream = Cursor(asm, asm.arguments[2])
+        self.stream = style.cursor(asm, asm.arguments[2])
         asm.release(*asm.arguments[:2])
 
     def emit(self) -> Array:
@@ -78,34 +80,42 @@ class _MatrixVector(ABC):
                 self._group(self.group, unroll)
         if rest:
             self._group(rest, unroll if groups < 2 else min(unroll, 2))
-        words, parts = self.requantizer.words(self.scaled), []
+        words, parts = self._words(), []
         for first in range(0, channels, self.group):
             chosen = slice(first, first + self.group)
-            start, filters = (
-                pad_rows(x[chosen], self.unit) for x in (self.requantizer.start, self.filters)
-            )
-            parts += [
-                *self._pack(start, filters),
-                as_words(words[:1] if self.shared else words[chosen]),
-            ]
+            constants = self._pack(chosen, pad_rows(self.filters[chosen], self.unit))
+            parts += [*constants, as_words(words[:1] if self.shared else words[chosen])]
         return np.concatenate([part.ravel() for part in parts])
 
     def _group(self, channels: int, unroll: int) -> None:
         asm, count = self.asm, self._accumulators(round_up(channels, self.unit))
+        store, item = store_of(self.op.output), item_bytes(self.op.output)
         with asm.registers(*[""] * count, pool=CORE[-count:]) as sums:
-            self.stream.take_words(sums)
+            self._start(sums)
             with temporaries(asm, 1) as (pointer,):
                 asm(f"ldr {pointer}, {self.input}")
-                self._accumulate(Cursor(asm, pointer), sums, unroll)
+                self._accumulate(self.style.cursor(asm, pointer), sums, unroll)
             self.stream.settle()
-            with temporaries(asm, self.requantizer.word_count + 2) as (output, spare, *words):
+            with temporaries(asm, self._words().shape[1] + 2) as (output, spare, *words):
                 asm(f"ldr {output}, {self.output}")
                 for channel, value in enumerate(self._results(sums, channels)):
                     if channel == 0 or not self.shared:
                         self.stream.take_words(words)
-                    self.requantizer.emit(asm, value, words, spare, self.scaled)
-                    asm(f"strb {value}, [{output}], #1")
+                    self._finish(value, words, spare)
+                    asm(f"{store} {value}, [{output}], #{item}")
                 asm(f"str {output}, {self.output}")
+
+    def _words(self) -> Array:
+        return self.requantizer.words(self.scaled)
+
+    def _start(self, sums: Sequence[str]) -> None:
+        self.stream.take_words(sums)
+
+    def _finish(self, value: str, words: Sequence[str], spare: str) -> None:
+        self.requantizer.emit(self.asm, value, words, spare, self.scaled)
+
+    def _starts(self, chosen: slice) -> Array:
+        return pad_rows(self.requantizer.start[chosen], self.unit)
 
     def _accumulators(self, channels: int) -> int:
         return channels
@@ -114,7 +124,7 @@ class _MatrixVector(ABC):
         yield from sums[:channels]
 
     @abstractmethod
-    def _pack(self, start: Array, filters: Array) -> tuple[Array, Array]:
+    def _pack(self, chosen: slice, filters: Array) -> tuple[Array, Array]:
         """The words of a group's starts and weights."""
 
     @abstractmethod
@@ -122,52 +132,75 @@ class _MatrixVector(ABC):
 
 
 class _Dual(_MatrixVector):
-    """`smlad` on a word of inputs."""
+    """`smlad` or `smlald`, on four inputs a step."""
 
     depth = 4
     group = 6
     unit = 2
 
-    def _pack(self, start: Array, filters: Array) -> tuple[Array, Array]:
-        packed = self.requantizer.packable
-        columns = pad_rows(filters.T, 4)
-        pairs = packing.pair_weights(columns[:, ::2], columns[:, 1::2], packed)
-        # [step, even or odd bytes, pair, low or high half]
-        weights = pairs.reshape(self.steps, 2, 2, -1).transpose(0, 2, 3, 1)
-        return as_words(packing.pair_starts(start[::2], start[1::2], packed)), as_words(
-            weights, "<i2"
-        )
+    def __init__(self, op: Weighted, requantizer: Requantizer, shared: bool, style: Style):
+        super().__init__(op, requantizer, shared, style)
+        self.products = Products(op, requantizer)
+        self.bytes = op.input.dtype == "int8"
+        if self.products.long:
+            self.group = 2
+
+    def _pack(self, chosen: slice, filters: Array) -> tuple[Array, Array]:
+        # [step, input, input, pair, channel], to be [step, operand, pair, channel, half].
+        columns = pad_rows(filters.T, 4).reshape(self.steps, 2, 2, -1, 2)[..., ::-1]
+        operands = columns.transpose((0, 2, 3, 4, 1) if self.bytes else (0, 1, 3, 4, 2))
+        weights = self.products.weights(operands.reshape(self.steps, -1, 2))
+        return pad_rows(self.products.starts(chosen), 2), weights
+
+    def _words(self) -> Array:
+        return self.products.words()
+
+    def _accumulators(self, channels: int) -> int:
+        return channels * (1 + self.products.long)
+
+    def _start(self, sums: Sequence[str]) -> None:
+        width = 1 + self.products.long
+        self.totals = {sums[i]: sums[i : i + width] for i in range(0, len(sums), width)}
+        if self.products.starts_at_zero:
+            self.asm(*(f"mov {total}, #0" for total in sums))
+        else:
+            self.stream.take_words(sums)
 
     def _accumulate(self, source: Cursor, sums: Sequence[str], unroll: int) -> None:
-        asm, packed = self.asm, self.requantizer.packable
-        pairs = [sums[index : index + 2] for index in range(0, len(sums), 2)]
-        at_once = 3 if packed else 2
-        with temporaries(asm, 5) as (word, halves, *weights):
+        asm, products, totals = self.asm, self.products, list(self.totals.values())
+        with temporaries(asm, 5) as (word, halves, *registers):
+            mask = registers.pop() if products.nibbles else ""
+            if mask:
+                asm(f"mov {mask}, #{NIBBLE_MASK}")
             for _ in unrolled(asm, self.steps, unroll, source, self.stream):
-                source.take_words([word])
-                for rotation in ("", ", ror #8"):
-                    asm(f"sxtb16 {halves}, {word}{rotation}")
-                    for first in range(0, len(pairs), at_once):
-                        chosen = pairs[first : first + at_once]
-                        self.stream.take_words(weights[: len(chosen)])
-                        for pair, weight in zip(chosen, weights, strict=False):
-                            for channel, operand in packing.pair_operands(
-                                asm, weight, weights[2], packed
-                            ):
-                                asm(f"smlad {pair[channel]}, {halves}, {operand}, {pair[channel]}")
+                source.take_words([word] if self.bytes else [word, halves])
+                weights = products.operands(asm, self.stream, 2 * len(totals), registers, mask)
+                for rotation, value in (("", word), (", ror #8", halves)):
+                    if self.bytes:
+                        value = halves
+                        asm(f"sxtb16 {value}, {word}{rotation}")
+                    for index in range(len(totals)):
+                        total, weight = ", ".join(totals[index ^ 1]), next(weights)
+                        if products.long:
+                            asm(f"smlald {total}, {value}, {weight}")
+                        else:
+                            asm(f"smlad {total}, {value}, {weight}, {total}")
 
     def _results(self, sums: Sequence[str], channels: int) -> Iterator[str]:
-        if self.requantizer.packable:
+        if self.products.packed:
             for first, second in zip(sums[::2], sums[1:channels:2], strict=False):
                 self.asm(f"sub {second}, {second}, {first}", f"asr {second}, {second}, #8")
-        yield from sums[:channels]
+        yield from list(self.totals)[:channels]
+
+    def _finish(self, value: str, words: Sequence[str], spare: str) -> None:
+        self.products.finish(self.asm, self.totals[value], words, spare)
 
 
 class _Plain(_MatrixVector):
     """One `mla` for each weight."""
 
-    def _pack(self, start: Array, filters: Array) -> tuple[Array, Array]:
-        return as_words(start[None]), as_words(filters.T, "i1")
+    def _pack(self, chosen: slice, filters: Array) -> tuple[Array, Array]:
+        return as_words(self._starts(chosen)[None]), as_words(filters.T, "i1")
 
     def _accumulate(self, source: Cursor, sums: Sequence[str], unroll: int) -> None:
         asm = self.asm
@@ -212,8 +245,9 @@ class _Folded(_MatrixVector):
     def _accumulators(self, channels: int) -> int:
         return channels // 4 * 3
 
-    def _pack(self, start: Array, filters: Array) -> tuple[Array, Array]:
-        return as_words(start.reshape(-1, 4) @ self._OPERANDS.T), as_words(filters.T + 128, "u1")
+    def _pack(self, chosen: slice, filters: Array) -> tuple[Array, Array]:
+        starts = self._starts(chosen).reshape(-1, 4) @ self._OPERANDS.T
+        return as_words(starts), as_words(filters.T + 128, "u1")
 
     def _accumulate(self, source: Cursor, sums: Sequence[str], unroll: int) -> None:
         asm = self.asm

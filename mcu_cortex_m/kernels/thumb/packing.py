@@ -10,33 +10,7 @@ Without it, three registers carry four sums, as `a - (d << 24)`, `b + (d << 16)`
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from mcu_core.base.arrays import Array
 from mcu_cortex_m.kernels.assembly import Assembly
-
-
-def pair_weights(first: Array, second: Array, packed: bool) -> Array:
-    """Halfwords with two weights each. Unpacked ones are just the two bytes."""
-    return np.asarray((first if packed else first & 0xFF) + 256 * second)
-
-
-def pair_operands(
-    asm: Assembly, word: str, spare: str | None, packed: bool
-) -> Iterator[tuple[int, str]]:
-    """For each channel of a word of `pair_weights`, the register to multiply by, in turn."""
-    if packed:
-        yield 1, word
-    else:
-        asm(f"sxtb16 {spare}, {word}, ror #8")
-        yield 1, str(spare)
-    asm(f"sxtb16 {word}, {word}")
-    yield 0, word
-
-
-def pair_starts(first: Array, second: Array, packed: bool) -> Array:
-    """[pair, 2]: what the two accumulators start from."""
-    return np.stack([first, first + 256 * second if packed else second], axis=1)
 
 
 def fold_fourth(asm: Assembly, three: Sequence[str], fourth: str) -> None:

@@ -27,8 +27,10 @@ class Thumb2Kernels(KernelLibrary):
     def select(self, op: Op, context: KernelContext) -> Kernel | None:
         from mcu_cortex_m.kernels.thumb.emit import Style
         from mcu_cortex_m.kernels.thumb.selection import select
+        from mcu_cortex_m.timing import core_timing
 
-        return select(op, Style(context.prefix, self.name == "dsp", context.optimize == "size"))
+        compact, core = context.optimize == "size", core_timing(context.target)
+        return select(op, Style(context.prefix, self.name == "dsp", compact, core))
 
 
 class DspKernels(Thumb2Kernels):

@@ -1,13 +1,28 @@
-"""Pools and reductions over int8, four channels at a time. Each kind of border has its own code."""
+"""Pools and reductions, a word of channels at a time. Each kind of border has its own code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
-from mcu_core.ir import MaxPool, Pool, ReduceMax, ReduceSum
+import numpy as np
+
+from mcu_core.ir import MaxPool, Op, Pool, ReduceMax, ReduceSum
 from mcu_core.ir.analysis.geometry import Axis, Geometry
+from mcu_core.ir.ops.wide import WideMaxPool, WidePool
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, loop, per_image, temporaries, unrolled
+from mcu_cortex_m.kernels.thumb.emit import (
+    Cursor,
+    Style,
+    in_bytes,
+    item_bytes,
+    loop,
+    per_image,
+    pointers_of,
+    store_of,
+    temporaries,
+    unrolled,
+)
 from mcu_cortex_m.kernels.thumb.requantize import for_one_channel, narrow
 
 _GROUP = 4
@@ -16,16 +31,14 @@ _MAX_BORDERS = 25
 _HALFWORD_TERMS = 256
 
 
-def pool(op: Pool, style: Style) -> Kernel | None:
-    geometry = Geometry.of(op).with_long_rows()
+def pool(op: Pool | WidePool, style: Style) -> Kernel | None:
+    geometry = Geometry.of(cast(Pool, op)).with_long_rows()
     if len(geometry.rows.runs()) * len(geometry.columns.runs()) > _MAX_BORDERS:
         return None
-    if isinstance(op, MaxPool):
-        return _kernel(op.kind, geometry, _maximum(style, op.clamp), style)
-    taps = geometry.rows.size * geometry.columns.size
-    return _kernel(
-        op.kind, geometry, _Average(style.dsp and taps <= _HALFWORD_TERMS, op.clamp), style
-    )
+    if isinstance(op, MaxPool | WideMaxPool):
+        return _kernel(op, geometry, _maximum(op, style, op.clamp), style)
+    halfwords = style.dsp and geometry.rows.size * geometry.columns.size <= _HALFWORD_TERMS
+    return _kernel(op, geometry, _Average(op, halfwords, op.clamp), style)
 
 
 def reduction(op: ReduceMax | ReduceSum, style: Style) -> Kernel | None:
@@ -33,17 +46,21 @@ def reduction(op: ReduceMax | ReduceSum, style: Style) -> Kernel | None:
     outer, count, inner = op.input.shape
     geometry = Geometry(1, Axis(1, 1), Axis(outer * count, outer, count, count), inner, inner)
     if isinstance(op, ReduceMax):
-        return _kernel(op.kind, geometry, _maximum(style, (-128, 127)), style)
+        limits = np.iinfo(op.input.dtype)
+        return _kernel(op, geometry, _maximum(op, style, (limits.min, limits.max)), style)
     if op.rescale.per_channel:
         return None
-    return _kernel(op.kind, geometry, _RescaledSum(op, style), style)
+    return _kernel(op, geometry, _RescaledSum(op, style), style)
 
 
 class _Reducer(ABC):
-    """Folds the taps of up to four channels into `totals`, and stores them."""
+    """Folds the taps of a word's channels into `totals`, and stores them."""
 
-    # Whether it loads the four channels as one word, however many there are.
+    # Whether it loads a whole word, however few channels are left.
     loads_words = False
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.item = op, item_bytes(op.input)
 
     @abstractmethod
     def tap(self, asm: Assembly, source: Cursor, totals: Sequence[str], first: bool) -> None: ...
@@ -53,7 +70,8 @@ class _Reducer(ABC):
 
 
 class _ByteMaximum(_Reducer):
-    def __init__(self, clamp: tuple[int, int]) -> None:
+    def __init__(self, op: Op, clamp: tuple[int, int]) -> None:
+        super().__init__(op)
         self.clamp = clamp
 
     def tap(self, asm: Assembly, source: Cursor, totals: Sequence[str], first: bool) -> None:
@@ -78,62 +96,75 @@ class _WordMaximum(_ByteMaximum):
                 self._select(asm, totals[0], value, greater=True)
 
     def store(self, asm: Assembly, output: str, totals: Sequence[str], taps: int) -> None:
-        best = totals[0]
+        best, bits = totals[0], 8 * self.item
         for limit, greater in zip(self.clamp, (True, False), strict=True):
-            if limit != (-128 if greater else 127):
+            if limit != (-(1 << bits - 1) if greater else (1 << bits - 1) - 1):
                 with temporaries(asm, 1) as (value,):
-                    asm.constant(value, (limit & 0xFF) * 0x01010101)
+                    asm.constant(value, limit % 2**bits * (0xFFFFFFFF // (2**bits - 1)))
                     self._select(asm, best, value, greater)
-        if len(totals) == _GROUP:
+        if len(totals) * self.item == _GROUP:
             asm(f"str {best}, [{output}], #4")
             return
         for index in range(len(totals)):
-            asm(*[f"lsr {best}, {best}, #8"] * (index > 0), f"strb {best}, [{output}], #1")
+            asm(*[f"lsr {best}, {best}, #8"] * (index > 0))
+            asm(f"{store_of(self.op.output)} {best}, [{output}], #{self.item}")
 
-    @staticmethod
-    def _select(asm: Assembly, best: str, value: str, greater: bool) -> None:
-        """`ssub8` flags the bytes where its first operand is no less than its second."""
+    def _select(self, asm: Assembly, best: str, value: str, greater: bool) -> None:
+        """`ssub8` and `ssub16` flag the lanes where the first operand is not the lesser."""
         left, right = (value, best) if greater else (best, value)
         with temporaries(asm, 1) as (unused,):
-            asm(f"ssub8 {unused}, {left}, {right}", f"sel {best}, {value}, {best}")
+            asm(f"ssub{8 * self.item} {unused}, {left}, {right}", f"sel {best}, {value}, {best}")
 
 
-def _maximum(style: Style, clamp: tuple[int, int]) -> _Reducer:
-    return _WordMaximum(clamp) if style.dsp else _ByteMaximum(clamp)
+def _maximum(op: Op, style: Style, clamp: tuple[int, int]) -> _Reducer:
+    return _WordMaximum(op, clamp) if style.dsp else _ByteMaximum(op, clamp)
 
 
 class _Sum(_Reducer):
-    """With `halfwords`, two registers hold the four sums until they are stored."""
+    """With `halfwords`, two registers hold four sums of int8 until they are stored."""
 
-    def __init__(self, halfwords: bool) -> None:
-        self.loads_words = halfwords
+    def __init__(self, op: Op, halfwords: bool) -> None:
+        super().__init__(op)
+        self.halfwords = halfwords and self.item == 1
+        self.loads_words = self.halfwords or self.item == 2
 
     def tap(self, asm: Assembly, source: Cursor, totals: Sequence[str], first: bool) -> None:
         if self.loads_words:
+            if self.halfwords:
+                forms = (
+                    ("sxtb16 {t}, {w}", "sxtb16 {t}, {w}, ror #8")
+                    if first
+                    else ("sxtab16 {t}, {t}, {w}", "sxtab16 {t}, {t}, {w}, ror #8")
+                )
+            else:
+                forms = (
+                    ("sxth {t}, {w}", "asr {t}, {w}, #16")
+                    if first
+                    else ("sxtah {t}, {t}, {w}", "add {t}, {t}, {w}, asr #16")
+                )
             with temporaries(asm, 1) as (word,):
                 asm(f"ldr {word}, {source.at()}")
-                for total, rotation in zip(totals, ("", ", ror #8"), strict=False):
-                    start = f"sxtb16 {total}" if first else f"sxtab16 {total}, {total}"
-                    asm(f"{start}, {word}{rotation}")
+                asm(*(form.format(t=t, w=word) for form, t in zip(forms, totals, strict=False)))
             return
         with temporaries(asm, 0 if first else len(totals)) as values:
             _load_bytes(asm, source, values or totals)
             asm(*(f"add {a}, {a}, {b}" for a, b in zip(totals, values, strict=False)))
 
     def store(self, asm: Assembly, output: str, totals: Sequence[str], taps: int) -> None:
-        if self.loads_words:
+        if self.halfwords:
             asm(*(f"asr {b}, {a}, #16" for a, b in zip(totals, totals[2:], strict=False)))
             asm(*(f"sxth {total}, {total}" for total in totals[:2]))
         self._finish(asm, totals, taps)
-        asm(*(f"strb {total}, [{output}], #1" for total in totals))
+        result = self.op.output
+        asm(*(f"{store_of(result)} {x}, [{output}], #{item_bytes(result)}" for x in totals))
 
     @abstractmethod
     def _finish(self, asm: Assembly, totals: Sequence[str], taps: int) -> None: ...
 
 
 class _Average(_Sum):
-    def __init__(self, halfwords: bool, clamp: tuple[int, int]) -> None:
-        super().__init__(halfwords)
+    def __init__(self, op: Op, halfwords: bool, clamp: tuple[int, int]) -> None:
+        super().__init__(op, halfwords)
         self.clamp = clamp
 
     def _finish(self, asm: Assembly, totals: Sequence[str], taps: int) -> None:
@@ -152,13 +183,13 @@ class _Average(_Sum):
                 asm.advance(total, taps // 2)
                 asm(f"asr {total}, {total}, #{taps.bit_length() - 1}")
         for total in totals:
-            narrow(asm, total, self.clamp)
+            narrow(asm, total, self.clamp, 8 * self.item)
 
 
 class _RescaledSum(_Sum):
     def __init__(self, op: ReduceSum, style: Style) -> None:
         count = op.input.shape[1]
-        super().__init__(style.dsp and count <= _HALFWORD_TERMS)
+        super().__init__(op, style.dsp and count <= _HALFWORD_TERMS)
         bias = -count * op.input.zero_point
         bounds = bias - 128 * count, bias + 127 * count
         self.requantizer = for_one_channel(op, bounds, bias, style.dsp)
@@ -178,9 +209,10 @@ def _load_bytes(asm: Assembly, source: Cursor, registers: Sequence[str]) -> None
         asm(f"ldrsb {register}, {source.at(index)}")
 
 
-def _kernel(kind: str, geometry: Geometry, reducer: _Reducer, style: Style) -> Kernel:
+def _kernel(op: Op, geometry: Geometry, reducer: _Reducer, style: Style) -> Kernel:
+    kind, geometry = op.kind, in_bytes(geometry, op)
     rows, columns, channels = geometry.rows, geometry.columns, geometry.channels
-    asm = Assembly("const int8_t *input", "int8_t *output")
+    asm = Assembly(*pointers_of(op))
     source = Cursor(asm, asm.arguments[0])
     asm.advance(source.register, -rows.before * geometry.row_bytes - columns.before * channels)
     for down in rows.runs():
@@ -192,9 +224,9 @@ def _kernel(kind: str, geometry: Geometry, reducer: _Reducer, style: Style) -> K
             source.move(
                 rows.stride * geometry.row_bytes - columns.outputs * columns.stride * channels
             )
-    summary = f"{kind} of {rows.size}x{columns.size} pixels with {channels} channels."
+    summary = f"{kind} of {rows.size}x{columns.size} pixels of {channels} bytes."
     function = style.finish(asm, kind, summary)
-    call = per_image(function, geometry)
+    call = per_image(function, op, geometry.batch)
     overread = -channels % _GROUP if reducer.loads_words else 0
     return style.kernel(kind, [function], call, overlap={0: geometry.lead()}, overread=overread)
 
@@ -225,7 +257,7 @@ def _pixel(
                 source.move(steps[1])
             source.move(steps[0] - width * steps[1])
 
-        with temporaries(asm, channels) as totals:
+        with temporaries(asm, channels // reducer.item) as totals:
             source.move(start)
             reducer.tap(asm, source, totals, first=True)
             source.move(steps[1])

@@ -1,4 +1,4 @@
-"""From a sum to an int8, in the cheapest of three forms that is proved for the layer.
+"""From a sum to an output, in the cheapest of three forms that is proved for the layer.
 
 Packed kernels end with sums that are 256 times too large. Those are called scaled, and the
 cheaper forms take them at no cost.
@@ -15,6 +15,7 @@ from mcu_core.ir import Rescale, Rescaling, Weighted
 from mcu_core.ir.analysis.bounds import Requantization, folded_bias
 from mcu_core.ir.analysis.line_fit import MAX_SHIFT, Lines, fit_lines
 from mcu_cortex_m.kernels.assembly import Assembly
+from mcu_cortex_m.kernels.thumb.emit import item_bytes
 
 _PACKED_LIMIT = 1 << 23
 # Leaves room to scale a line by 256.
@@ -24,8 +25,12 @@ _WEIGHTED_MAX_SHIFT = 13
 class Requantizer(ABC):
     """Each channel's sum starts at `start`. `words` are the constants that `emit` needs."""
 
+    # Whether the sums need 64 bits.
+    long = False
+
     def __init__(self, exact: Requantization, bias: Array, start: Array, dsp: bool) -> None:
         self.exact, self.dsp = exact, dsp
+        self.bits = 8 * item_bytes(exact.op.output)
         self.start = np.resize(start, exact.channels).astype(np.int64)
         self.bounds = np.stack([exact.low, exact.high]) - bias + self.start
 
@@ -114,7 +119,9 @@ class TwoRoundings(Requantizer):
                 f"lsls {spare}, {spare}, #1",
                 f"adc {value}, {value}, {words[1]}",
             )
-        saturate(asm, value, words[2] if self.shift is None else self.shift, self.exact.clamp)
+        saturate(
+            asm, value, words[2] if self.shift is None else self.shift, self.exact.clamp, self.bits
+        )
 
 
 class General(Requantizer):
@@ -131,9 +138,9 @@ class General(Requantizer):
             asm(f"asr {value}, {value}, #8")
         asm(f"lsl {value}, {value}, {words[1]}")
         rescale(asm, value, words[0], words[2], spare)
-        asm(f"ssat {value}, #16, {value}")
+        asm(f"ssat {value}, #{self.bits + 8}, {value}")
         asm.add(value, value, self.exact.zero_point)
-        saturate(asm, value, 0, self.exact.clamp)
+        saturate(asm, value, 0, self.exact.clamp, self.bits)
 
 
 def rescale(asm: Assembly, value: str, multiplier: str, right_shift: str, spare: str) -> None:
@@ -145,19 +152,34 @@ def rescale(asm: Assembly, value: str, multiplier: str, right_shift: str, spare:
         f"adds {spare}, {spare}, {spare}",
         f"adc {value}, {value}, {value}",
     )
-    if right_shift == "#0":
-        return
     if right_shift.startswith("#"):
-        # Taking one off a negative value makes its halves round down. No product is low
-        # enough for that to wrap.
-        asm(f"add {value}, {value}, {value}, asr #31", f"asrs {value}, {value}, {right_shift}")
-        asm(f"adc {value}, {value}, #0")
+        shift_half_away(asm, value, int(right_shift[1:]))
         return
     negate_if_negative = f"eor {value}, {value}, {spare}", f"sub {value}, {value}, {spare}"
     asm(f"asr {spare}, {value}, #31", *negate_if_negative)
     # The last bit shifted out rounds the magnitude. A shift of 0 leaves the carry as it was.
     asm(f"cmn {value}, #0", f"lsrs {value}, {value}, {right_shift}", f"adc {value}, {value}, #0")
     asm(*negate_if_negative)
+
+
+def shift_half_away(asm: Assembly, value: str, bits: int) -> None:
+    """Taking one off a negative value makes its halves round down. No product is that low."""
+    if bits:
+        asm(f"add {value}, {value}, {value}, asr #31", f"asrs {value}, {value}, #{bits}")
+        asm(f"adc {value}, {value}, #0")
+
+
+def rescale_small(
+    asm: Assembly, value: str, multiplier: str, shifts: tuple[int, int], reach: int, spare: str
+) -> None:
+    """With DSP, shifts left, multiplies and shifts right, for a value within -reach..reach - 1."""
+    left, right = shifts
+    if reach << left <= 1 << 30:
+        asm(f"lsl {value}, {value}, #{left + 1}", f"smmulr {value}, {value}, {multiplier}")
+        shift_half_away(asm, value, right)
+        return
+    asm(*[f"lsl {value}, {value}, #{left}"] * (left > 0))
+    rescale(asm, value, multiplier, f"#{right}", spare)
 
 
 def rescale_by(asm: Assembly, value: str, scale: Rescale, spare: str) -> None:
@@ -169,25 +191,31 @@ def rescale_by(asm: Assembly, value: str, scale: Rescale, spare: str) -> None:
     rescale(asm, value, spare, f"#{max(-shift, 0)}", spare)
 
 
-def saturate(asm: Assembly, value: str, shift: int | str, clamp: tuple[int, int]) -> None:
-    """Shifts right by a constant or a register, and clamps to a range within int8."""
+def saturate(
+    asm: Assembly, value: str, shift: int | str, clamp: tuple[int, int], bits: int = 8
+) -> None:
+    """Shifts right by a constant or a register, and clamps to a range within so many bits."""
     if isinstance(shift, str):
         asm(f"asr {value}, {value}, {shift}")
         shift = 0
-    asm(f"ssat {value}, #8, {value}" + (f", asr #{shift}" if shift else ""))
-    narrow(asm, value, clamp)
+    shifted = f"{value}, asr #{shift}" if shift else value
+    if clamp == (0, (1 << bits - 1) - 1):
+        asm(f"usat {value}, #{bits - 1}, {shifted}")
+        return
+    asm(f"ssat {value}, #{bits}, {shifted}")
+    narrow(asm, value, clamp, bits)
 
 
-def narrow(asm: Assembly, value: str, clamp: tuple[int, int]) -> None:
-    """Clamps an int8, by moving each limit to where an instruction saturates."""
+def narrow(asm: Assembly, value: str, clamp: tuple[int, int], bits: int = 8) -> None:
+    """Clamps a value of so many bits, by moving each limit to where an instruction saturates."""
     low, high = clamp
-    moved = 127 - high
+    moved = (1 << bits - 1) - 1 - high
     if moved:
         asm.add(value, value, moved)
-        asm(f"ssat {value}, #8, {value}")
-    if low > -128:
+        asm(f"ssat {value}, #{bits}, {value}")
+    if low > -(1 << bits - 1):
         asm.add(value, value, -moved - low)
-        asm(f"usat {value}, #8, {value}")
+        asm(f"usat {value}, #{bits}, {value}")
         moved = -low
     asm.add(value, value, -moved)
 
@@ -209,7 +237,7 @@ def _choose(
     If `shared`, channels with equal rescales and bounds get equal words.
     """
     origin = np.zeros_like(bias) if shared else bias
-    if lines := fit_lines(exact, origin, max_shift):
+    if exact.op.output.dtype == "int8" and (lines := fit_lines(exact, origin, max_shift)):
         return OneRounding(exact, bias, dsp, lines, origin)
     if (rounded := TwoRoundings(exact, bias, dsp)).proved:
         return rounded

@@ -7,21 +7,26 @@ weights, and each channel's requantization words.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from mcu_core.base.arrays import Array
+from mcu_core.ir import Weighted
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb import packing
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
+    Style,
     as_words,
+    load_of,
     pad_rows,
     temporaries,
     transfer,
     unrolled,
 )
-from mcu_cortex_m.kernels.thumb.requantize import Requantizer
+from mcu_cortex_m.kernels.thumb.products import NIBBLE_MASK, Products
+from mcu_cortex_m.kernels.thumb.wide import for_layer
 
 # Operands in a step: one for each pixel, or three for four packed pixels.
 MAX_OPERANDS = 3
@@ -32,12 +37,15 @@ class Tile(ABC):
 
     pixels: int
     depth: int
+    # Output channels that are summed together, and steps that share their loads of weights.
+    group = 2
+    block = 2
 
-    def __init__(self, requantizer: Requantizer, channels: int, compact: bool) -> None:
-        self.requantizer, self.compact = requantizer, compact
-        self.packed = requantizer.packable
+    def __init__(self, op: Weighted, channels: int, style: Style) -> None:
+        self.requantizer, self.style = for_layer(op, style), style
+        self.packed = self.requantizer.packable
         self.channels = min(channels, 2)
-        self.word_count = requantizer.word_count
+        self.word_count = self.requantizer.word_count
 
     @abstractmethod
     def stream(self, filters: Array, first: int) -> Array:
@@ -49,37 +57,43 @@ class Tile(ABC):
 
     @abstractmethod
     def _steps(
-        self, asm: Assembly, stream: Cursor, steps: int, operands: str, sums: "Sums"
+        self, asm: Assembly, stream: Cursor, steps: int, operands: Cursor, sums: "Sums"
     ) -> None:
-        """Accumulates two steps, or the last one."""
+        """Accumulates a block of steps, or the last few."""
 
     @abstractmethod
     def outputs(
         self, asm: Assembly, stream: Cursor, sums: "Sums", channel: int, pixels: int
     ) -> Iterator[str]:
-        """The register with each pixel's int8 output, in turn."""
+        """The register with each pixel's output, in turn."""
 
     def accumulate(
-        self, asm: Assembly, stream: Cursor, operands: str, sums: "Sums", steps: int, unroll: int
+        self, asm: Assembly, stream: Cursor, operands: Cursor, sums: "Sums", steps: int, unroll: int
     ) -> None:
-        """Takes two registers more than there are operands, and one more if it `loops`."""
-        starts = [registers[-1] for registers in sums.registers]
-        stream.take_words(starts)
-        self._starts_loaded(asm, starts)
-        if self.loops(steps, unroll):
+        """Takes two registers more than there are operands, and one more if it is `crowded`."""
+        self._start(asm, stream, sums)
+        blocks, rest = divmod(steps, self.block)
+        most = max(unroll // self.block, 1)
+        if blocks > most:
             sums.spread(asm)
-        for _ in unrolled(asm, steps // 2, unroll // 2, stream):
-            self._steps(asm, stream, 2, operands, sums)
-        if steps % 2:
-            self._steps(asm, stream, 1, operands, sums)
-        stream.settle()
+        with self._masking(asm) as spill:
+            for _ in unrolled(asm, blocks, most, stream, operands, spill=spill):
+                self._steps(asm, stream, self.block, operands, sums)
+            if rest:
+                self._steps(asm, stream, rest, operands, sums)
+        if not stream.singly:
+            stream.settle()
 
-    @staticmethod
-    def loops(steps: int, unroll: int) -> bool:
-        return steps // 2 > unroll // 2
+    def crowded(self, steps: int, unroll: int) -> bool:
+        return steps // self.block > max(unroll // self.block, 1)
 
-    def _starts_loaded(self, asm: Assembly, starts: Sequence[str]) -> None:  # noqa: B027
-        """Called while the registers hold each channel's initial value."""
+    def _start(self, asm: Assembly, stream: Cursor, sums: "Sums") -> None:
+        stream.take_words(sums.starts)
+
+    @contextmanager
+    def _masking(self, asm: Assembly) -> Iterator[bool]:
+        """Tells whether a mask takes the register that would count the loop."""
+        yield False
 
 
 def _in_pairs(values: Array, first: int, count: int) -> Array:
@@ -92,10 +106,11 @@ class Sums:
     def __init__(self, registers: Sequence[str]) -> None:
         half = len(registers) // 2
         self.registers = [registers[:half], registers[half:]]
+        self.starts = [registers[half - 1], registers[-1]]
         self._started = [False, False]
 
     def spread(self, asm: Assembly) -> None:
-        for registers in self.registers:
+        for registers in [] if all(self._started) else self.registers:
             asm(*(f"mov {register}, {registers[-1]}" for register in registers[:-1]))
         self._started = [True, True]
 
@@ -115,16 +130,29 @@ class DspTile(Tile):
     pixels = 3
     depth = 2
 
+    def __init__(self, op: Weighted, channels: int, style: Style) -> None:
+        super().__init__(op, channels, style)
+        self.products = products = Products(op, self.requantizer)
+        self.packed, self.word_count, self.load = (
+            products.packed,
+            products.word_count,
+            load_of(op.input),
+        )
+        if products.long:
+            self.group, self.channels, self.block = 1, 1, products.per_word
+
     def stream(self, filters: Array, first: int) -> Array:
-        count, requantizer = len(filters), self.requantizer
-        odd = (np.arange(requantizer.start.size) - first) % 2 == 1
-        start = _in_pairs(requantizer.start, first, count)
-        words = _in_pairs(requantizer.words(odd & self.packed), first, count)
-        filters = pad_rows(filters, 2)
+        products, chosen = self.products, slice(first, first + len(filters))
+        odd = (np.arange(self.requantizer.start.size) - first) % 2 == 1
+        words = pad_rows(products.words(odd & self.packed)[chosen], self.group)
+        passes = len(words) // self.group
+        by_pass = pad_rows(filters, self.group).reshape(passes, self.group, -1, 2)
+        operands = by_pass[:, ::-1].transpose(0, 2, 1, 3).reshape(passes, -1, 2)
+        starts = products.starts(chosen)
         parts = [
-            as_words(packing.pair_starts(start[::2], start[1::2], self.packed)),
-            as_words(packing.pair_weights(filters[::2], filters[1::2], self.packed), "<i2"),
-            as_words(words.reshape(len(words) // 2, -1)),
+            starts.reshape(passes, starts.size // passes),
+            products.weights(operands),
+            as_words(words.reshape(passes, -1)),
         ]
         return np.hstack(parts).ravel()
 
@@ -132,13 +160,19 @@ class DspTile(Tile):
         with temporaries(asm, len(offsets)) as lows, temporaries(asm, len(offsets)) as highs:
             for column, registers in zip(offsets.T, (lows, highs), strict=False):
                 for register, offset in zip(registers, column, strict=True):
-                    asm(f"ldrsb {register}, {source.at(offset)}")
+                    asm(f"{self.load} {register}, {source.at(offset)}")
             if offsets.shape[1] == 2:
                 asm(*(f"pkhbt {a}, {a}, {b}, lsl #16" for a, b in zip(lows, highs, strict=True)))
             asm(transfer("st", target, lows))
 
     def widen_word(self, asm: Assembly, source: Cursor, target: str, offsets: Array) -> None:
-        """Writes two steps from a word of each pixel: bytes 0 and 2, then bytes 1 and 3."""
+        """Writes a word of each pixel: int16 as one step, and bytes as 0 and 2, then 1 and 3."""
+        if self.load == "ldrsh":
+            with temporaries(asm, len(offsets)) as words:
+                for register, offset in zip(words, offsets, strict=True):
+                    asm(f"ldr {register}, {source.at(offset)}")
+                asm(transfer("st", target, words))
+            return
         with temporaries(asm, len(offsets)) as evens, temporaries(asm, len(offsets)) as odds:
             for register, offset in zip(odds, offsets, strict=True):
                 asm(f"ldr {register}, {source.at(offset)}")
@@ -146,29 +180,53 @@ class DspTile(Tile):
                 asm(f"sxtb16 {even}, {odd}", f"sxtb16 {odd}, {odd}, ror #8")
             asm(transfer("st", target, [*evens, *odds]))
 
-    def _steps(self, asm: Assembly, stream: Cursor, steps: int, operands: str, sums: Sums) -> None:
+    def crowded(self, steps: int, unroll: int) -> bool:
+        return self.products.nibbles or super().crowded(steps, unroll)
+
+    def _start(self, asm: Assembly, stream: Cursor, sums: Sums) -> None:
+        if self.products.starts_at_zero:
+            asm(*(f"mov {register}, #0" for register in sums.starts))
+        else:
+            stream.take_words(sums.starts)
+        if self.products.long:
+            sums.spread(asm)
+
+    @contextmanager
+    def _masking(self, asm: Assembly) -> Iterator[bool]:
+        with temporaries(asm, int(self.products.nibbles)) as masks:
+            self.mask = "".join(masks)
+            asm(*(f"mov {mask}, #{NIBBLE_MASK}" for mask in masks))
+            yield bool(masks)
+
+    def _steps(
+        self, asm: Assembly, stream: Cursor, steps: int, operands: Cursor, sums: Sums
+    ) -> None:
         with temporaries(asm, len(sums.registers[0])) as values, temporaries(asm, 2) as words:
-            if self.packed:
-                stream.take_words(words[:steps])
-            for step in range(steps):
-                word = words[step if self.packed else 0]
-                if not self.packed:
-                    stream.take_words([word])
-                asm(transfer("ld", operands, values))
-                for channel, weight in packing.pair_operands(asm, word, words[1], self.packed):
-                    if channel < self.channels:
-                        sums.add_products(asm, "smlad", channel, values, weight)
+            weights = self.products.operands(
+                asm, stream, steps * self.group, words, self.mask, in_place=not stream.singly
+            )
+            for _ in range(steps):
+                weight = next(weights)
+                operands.take_words(values)
+                if self.products.long:
+                    for low, high, value in zip(*sums.registers, values, strict=True):
+                        asm(f"smlald {low}, {high}, {value}, {weight}")
+                    continue
+                if self.channels == 2:
+                    sums.add_products(asm, "smlad", 1, values, weight)
+                sums.add_products(asm, "smlad", 0, values, next(weights))
 
     def outputs(
         self, asm: Assembly, stream: Cursor, sums: Sums, channel: int, pixels: int
     ) -> Iterator[str]:
         if self.packed and channel == 0 and self.channels == 2:
             asm(*(f"sub {b}, {b}, {a}" for a, b in zip(*sums.registers, strict=True)))
+        halves = sums.registers if self.products.long else sums.registers[channel : channel + 1]
         with temporaries(asm, self.word_count + 1) as (*words, spare):
             stream.take_words(words)
-            for value in sums.registers[channel]:
-                self.requantizer.emit(asm, value, words, spare, self.packed and channel == 1)
-                yield value
+            for total in zip(*halves, strict=True):
+                self.products.finish(asm, total, words, spare, self.packed and channel == 1)
+                yield total[0]
 
 
 class ScalarTile(Tile):
@@ -176,17 +234,18 @@ class ScalarTile(Tile):
 
     depth = 1
 
-    def __init__(self, requantizer: Requantizer, channels: int, compact: bool) -> None:
-        super().__init__(requantizer, channels, compact)
+    def __init__(self, op: Weighted, channels: int, style: Style) -> None:
+        super().__init__(op, channels, style)
         self.pixels = 4 if self.packed else 3
         # The fourth pixel has no accumulator, and adds its start last. Fast code finds a copy
         # among the words, and compact code keeps it on the stack.
-        self.repeats_start = self.packed and not compact
+        self.repeats_start = self.packed and not style.compact
         self.word_count += self.repeats_start
 
-    def _starts_loaded(self, asm: Assembly, starts: Sequence[str]) -> None:
-        if self.packed and self.compact:
-            self.kept = [asm.slot(register) for register in starts]
+    def _start(self, asm: Assembly, stream: Cursor, sums: Sums) -> None:
+        stream.take_words(sums.starts)
+        if self.packed and self.style.compact:
+            self.kept = [asm.slot(register) for register in sums.starts]
 
     def stream(self, filters: Array, first: int) -> Array:
         count = len(filters)
@@ -207,7 +266,9 @@ class ScalarTile(Tile):
                 packing.fold_fourth(asm, values[:3], values[3])
             asm(transfer("st", target, values[:MAX_OPERANDS]))
 
-    def _steps(self, asm: Assembly, stream: Cursor, steps: int, operands: str, sums: Sums) -> None:
+    def _steps(
+        self, asm: Assembly, stream: Cursor, steps: int, operands: Cursor, sums: Sums
+    ) -> None:
         with (
             temporaries(asm, len(sums.registers[0])) as values,
             temporaries(asm, self.channels) as weights,
@@ -215,7 +276,7 @@ class ScalarTile(Tile):
             for step in range(steps):
                 for channel, weight in enumerate(weights):
                     asm(f"ldrsb {weight}, {stream.at(2 * step + channel)}")
-                asm(transfer("ld", operands, values))
+                operands.take_words(values)
                 for channel, weight in enumerate(weights):
                     sums.add_products(asm, "mla", channel, values, weight)
         stream.move(4)

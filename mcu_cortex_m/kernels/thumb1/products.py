@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcu_core.base.arrays import Array
+from mcu_core.ir.analysis.bounds import product_bounds
 from mcu_cortex_m.kernels.assembly import Slot, register_list
 from mcu_cortex_m.kernels.thumb.emit import Style, as_words, temporaries, unrolled
 from mcu_cortex_m.kernels.thumb1.assembly import HIGH, ByteCursor, Thumb1Assembly, load_signed
@@ -90,8 +91,7 @@ class Products:
     ) -> None:
         self.filters, self.requantizer = filters, requantizer
         self.signed, self.style = signed, style
-        ends = [filters * value for value in ((-128, 127) if signed else (0, 255))]
-        least, most = np.minimum(*ends).sum(axis=1), np.maximum(*ends).sum(axis=1)
+        least, most = product_bounds(filters, *((-128, 127) if signed else (0, 255)))
         self.packed = bool(max(-least.min(), most.max()) < _PACKED_LIMIT)
         self.group = 8 if self.packed else 4
 

@@ -1,6 +1,5 @@
 """Pins what typical layers cost. Counts repeat exactly, but for the C that calls the kernel."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,7 @@ from mcu_core.compiler.pipeline import build_graph
 from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.testing.kernels import Draw
 from tests.support.firmware import build_of
-from tests.support.thumb import like_trained, on_both_cores, pool, same, transpose
+from tests.support.thumb import like_trained, on_both_cores, pool, renamed, same, transpose
 
 CALL_INSTRUCTIONS = 20
 # Instructions on cortex-m4 and cortex-m3.
@@ -24,7 +23,7 @@ PINNED = {
     "conv_3x3": (1_819_654, 2_919_603),
     "conv_1x1": (410_554, 667_735),
     "depthwise": (121_909, 161_077),
-    "linear": (16_749, 26_377),
+    "linear": (16_717, 26_377),
     "transpose": (6_939, 6_939),
     "conv_1d_odd": (58_274, 91_733),
     "conv_1x1_narrow": (103_315, 157_555),
@@ -62,11 +61,6 @@ def layers():
         rescale=ir.Rescale.of(1.2 / 2**20),
     )
     return [renamed(op, name) for name, op in ops.items()]
-
-
-def renamed(op, name):
-    inputs = tuple(replace(t, name=f"{name}_{index}") for index, t in enumerate(op.inputs))
-    return replace(op, name=name, inputs=inputs, outputs=(replace(op.output, name=f"{name}_out"),))
 
 
 @cache

@@ -24,6 +24,27 @@ KINDS = {
 }
 
 
+DSP_KINDS = {
+    "wide_conv2d": 1,
+    "wide_depthwise_conv2d": 0.9,
+    "wide_transpose_conv2d": 0.1,
+    "wide_linear": 1,
+    "wide_matmul": 1,
+    "wide_max_pool": 0.8,
+    "wide_avg_pool": 0.8,
+    "wide_softmax": 1,
+    "matmul": 1,
+    "softmax": 0,
+}
+
+
+@for_speed_and_size
+@pytest.mark.parametrize("count", [6, pytest.param(150, marks=pytest.mark.slow)])
+def test_kinds_that_need_the_dsp_extension(count, optimize):
+    ops = [op for kind in DSP_KINDS for op in sample_operators(kind, count, seed=len(optimize))]
+    assert check(ops, "cortex-m4", optimize).checked >= sum(DSP_KINDS.values()) * count
+
+
 def check_kind(kind, count, seed, target, optimize):
     report = check(sample_operators(kind, count, seed=seed), target, optimize)
     assert report.checked >= KINDS[kind] * count

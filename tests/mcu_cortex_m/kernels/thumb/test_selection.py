@@ -1,8 +1,6 @@
 import re
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from mcu_core import ir
@@ -40,11 +38,6 @@ def test_memory_that_the_planner_is_promised():
     depthwise = kernel_for(depthwise_conv2d_of(draw, (1, 24, 24, 8), same(3)))
     # A row and a pixel of the window, and a tile of six outputs.
     assert (depthwise.scratch_bytes, depthwise.overlap) == (0, {0: (24 + 1 + 6) * 8})
-
-
-def test_a_weight_that_would_overflow_its_halfword_is_declined():
-    op = linear_of(Draw(0), (1, 8), 2)
-    assert kernel_for(replace(op, weights=np.full((2, 8), -128, np.int8))) is None
 
 
 def test_the_manuals_example(monkeypatch):
