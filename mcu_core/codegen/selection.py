@@ -1,11 +1,20 @@
 """Asks the kernel libraries for each operator's kernel."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mcu_core.codegen.portable import portable_kernel
 from mcu_core.ir import Op
 from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Offloaded(Op):
+    """Operators that a backend has compiled for an accelerator. They bring their own kernel."""
+
+    @abstractmethod
+    def kernel(self, context: KernelContext) -> Kernel: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +63,8 @@ class Selector:
         return self._chosen[op]
 
     def _ask(self, op: Op) -> Choice:
+        if isinstance(op, Offloaded):
+            return Choice(op.kernel(self.context))
         portable = portable_kernel(op, self.context)
         for library in self.libraries:
             if (kernel := library.select(op, self.context)) is not None:

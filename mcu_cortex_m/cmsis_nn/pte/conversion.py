@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from mcu_cortex_m.cmsis_nn.pte.builder import Builder, Dtype, Value
-
-QUANTIZED = ("int8", "int16")
+from mcu_core.codegen.pte.builder import Builder, Dtype, Value
+from mcu_core.codegen.pte.writer import QUANTIZED
 
 
 def _range(value: Value) -> tuple[int, int, Dtype]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.base.arrays import Array
+from mcu_core.codegen.pte.builder import Builder, KernelCall, Value
 from mcu_cortex_m.cmsis_nn.pte import sound
-from mcu_cortex_m.cmsis_nn.pte.builder import Builder, KernelCall, Value
 from mcu_cortex_m.cmsis_nn.pte.conversion import dequantize, store
 
 

@@ -7,10 +7,10 @@ from typing import assert_never
 import numpy as np
 
 from mcu_core.base.arrays import Array, Shape
+from mcu_core.codegen.pte.builder import Builder, Value
 from mcu_cortex_m.cmsis_nn import calls
 from mcu_cortex_m.cmsis_nn.binding import pointwise
 from mcu_cortex_m.cmsis_nn.calls import Call, InstructionSet
-from mcu_cortex_m.cmsis_nn.pte.builder import Builder, Value
 
 _INT8 = (-128, 127)
 _ADD_LEFT_SHIFT = 20

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mcu_core import ir
-from mcu_cortex_m.cmsis_nn.pte.builder import Builder, KernelCall, OptionalTensors, Value
+from mcu_core.codegen.pte.builder import Builder, KernelCall, OptionalTensors, Value
 from mcu_cortex_m.cmsis_nn.pte.conversion import clamp, dequantize, store
 
 _INT16 = (-32768, 32767)

@@ -9,16 +9,13 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.plan.aliasing import part_offsets
-from mcu_cortex_m.cmsis_nn.pte.builder import Builder, Value
-from mcu_cortex_m.cmsis_nn.pte.operators import look_up
+from mcu_core.codegen.pte.builder import Builder, Value
 
 
 def _lookup(builder: Builder, op: ir.Lookup, inputs: Sequence[Value], out: Value) -> None:
     source, table = inputs[0], op.table.astype(out.dtype)
     if source.dtype == "int16":
         _interpolate(builder, source.flatten(), table.astype(np.int32), out.flatten())
-    elif table.itemsize == 1:
-        look_up(builder, source, np.roll(table, 128 * (source.dtype == "uint8")), out)
     else:
         unsigned = source.reshape((source.size,), "uint8")
         indices = builder.cast(unsigned, builder.temporary(unsigned.shape, "int32"))

@@ -9,9 +9,11 @@ import numpy as np
 
 from mcu_core.codegen.plan.placement import place_intervals
 from mcu_core.codegen.plan.schedule import Block, align
-from mcu_cortex_m.cmsis_nn import upstream
-from mcu_cortex_m.cmsis_nn.pte.builder import (
+from mcu_core.codegen.pte import upstream
+from mcu_core.codegen.pte.builder import (
+    DelegateCall,
     Dtype,
+    Instruction,
     JumpUnless,
     KernelCall,
     OptionalTensors,
@@ -34,12 +36,16 @@ _MEMORY_IDS = {"arena": 1, "state": 2}
 
 @dataclass(frozen=True)
 class PteContents:
-    """Each of `states` fills a block of the state region."""
+    """Each of `states` fills a block of the state region.
 
-    instructions: Sequence[KernelCall | JumpUnless]
+    Without `plans_inputs`, an input that is only ever used whole stays in the caller's buffer.
+    """
+
+    instructions: Sequence[Instruction]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     states: Sequence[Value]
+    plans_inputs: bool = True
 
     @cached_property
     def operators(self) -> list[str]:
@@ -47,12 +53,19 @@ class PteContents:
         return sorted({call.operator for call in calls})
 
     @cached_property
+    def unplanned(self) -> set[Block]:
+        if self.plans_inputs:
+            return set()
+        used = {value for step in self.instructions for value in _used_by(step)}
+        aliases = {value.block for value in (*(used - set(self.inputs)), *self.outputs)}
+        return {value.block for value in self.inputs} - aliases
+
+    @cached_property
     def _lifetimes(self) -> dict[Block, tuple[int, int]]:
         """The first and last instruction that needs each block of the arena."""
         spans = {value.block: (0, 0) for value in self.inputs}
         for time, step in enumerate(self.instructions):
-            used = step.arguments if isinstance(step, KernelCall) else (step.condition,)
-            for value in _tensors(used):
+            for value in _used_by(step):
                 spans[value.block] = (spans.get(value.block, (time,))[0], time)
             if isinstance(step, JumpUnless):
                 # What a loop takes from before it, or fills piece by piece, lasts through it.
@@ -62,7 +75,8 @@ class PteContents:
                         spans[block] = (min(first, start), time)
         for value in self.outputs:
             spans[value.block] = (spans[value.block][0], len(self.instructions))
-        return {b: span for b, span in spans.items() if b.region == "arena" and b.nbytes}
+        planned = (b for b in spans if b.region == "arena" and b.nbytes and b not in self.unplanned)
+        return {block: spans[block] for block in planned}
 
     @property
     def peak_bytes(self) -> int:
@@ -95,6 +109,10 @@ class PteContents:
         return offsets
 
 
+def _used_by(step: Instruction) -> Iterator[Value]:
+    return _tensors((step.condition,) if isinstance(step, JumpUnless) else step.arguments)
+
+
 def _tensors(arguments: Sequence[Any]) -> Iterator[Value]:
     for argument in arguments:
         if isinstance(argument, Value):
@@ -121,8 +139,8 @@ class _Tables:
     def index(self, argument: Any) -> int:
         entry = self._entry(argument)
         # Planned tensors that reuse an address are still different values.
-        is_planned = isinstance(argument, Value) and entry.allocation_info
-        key = f"{entry!r} {id(argument.block) if is_planned else ''}"
+        is_variable = isinstance(argument, Value) and argument.block.region != "constant"
+        key = f"{entry!r} {id(argument.block) if is_variable else ''}"
         if key not in self._indices:
             self._indices[key] = len(self.values)
             self.values.append(self._schema.EValue(entry))
@@ -155,7 +173,7 @@ class _Tables:
         if block.region == "constant":
             data = _little_endian(block)[value.offset : value.offset + value.nbytes]
             data_index = self.constants.setdefault(data, len(self.constants) + 1)
-        elif value.nbytes:
+        elif block in self._offsets and value.nbytes:
             offset = self._offsets[block] + value.offset
             allocation = schema.AllocationDetails(_MEMORY_IDS[block.region], offset, 0)
         return schema.Tensor(
@@ -195,7 +213,7 @@ def _method(
         outputs=outputs,
         chains=[schema.Chain(inputs, outputs, rest.get("instructions", []), None)],
         operators=rest.get("operators", []),
-        delegates=[],
+        delegates=rest.get("delegates", []),
         non_const_buffer_sizes=[0, *rest.get("buffers", [])],
     )
 
@@ -203,11 +221,17 @@ def _method(
 def program_bytes(program: PteContents, constant_methods: dict[str, str]) -> bytes:
     schema, tables = upstream.file_schema(), _Tables(program)
     inputs = list(map(tables.index, program.inputs))
-    instructions = []
+    instructions, delegates, blobs = [], [], list[bytes]()
     for step in program.instructions:
         if isinstance(step, KernelCall):
             operator = program.operators.index(step.operator)
             encoded = schema.KernelCall(operator, list(map(tables.index, step.arguments)))
+        elif isinstance(step, DelegateCall):
+            encoded = schema.DelegateCall(len(blobs), list(map(tables.index, step.arguments)))
+            data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(blobs))
+            specs = [upstream.compile_spec(*item) for item in step.compile_specs.items()]
+            delegates.append(schema.BackendDelegate(step.backend, data, specs))
+            blobs.append(step.blob)
         else:
             encoded = schema.JumpFalseCall(tables.index(step.condition), step.destination)
         instructions.append(schema.Instruction(encoded))
@@ -217,6 +241,7 @@ def program_bytes(program: PteContents, constant_methods: dict[str, str]) -> byt
         inputs,
         list(map(tables.index, program.outputs)),
         instructions=instructions,
+        delegates=delegates,
         operators=[schema.Operator(*name.partition(".")[::2]) for name in program.operators],
         buffers=[program.arena_bytes, program.state_bytes][: 2 if program.states else 1],
     )
@@ -225,4 +250,4 @@ def program_bytes(program: PteContents, constant_methods: dict[str, str]) -> byt
         for name, text in constant_methods.items()
     ]
     initial = [_little_endian(state.block) for state in program.states]
-    return upstream.program_bytes([forward, *getters], list(tables.constants), initial)
+    return upstream.program_bytes([forward, *getters], list(tables.constants), initial, blobs)

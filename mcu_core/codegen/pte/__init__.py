@@ -1,0 +1,1 @@
+"""What the backends that write an ExecuTorch program share."""
