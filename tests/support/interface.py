@@ -36,8 +36,10 @@ def public_interface():
             fields = option_names(value) if dataclasses.is_dataclass(value) else []
             names[name] = sorted(key for key in {*members, *fields} if not key.startswith("_"))
             for key in (*names[name], "__init__"):
-                if inspect.isfunction(members.get(key)):
-                    parameters[f"{name}.{key}"] = _parameters(members[key])
+                # Class methods and static methods wrap their functions.
+                function = getattr(members.get(key), "__func__", members.get(key))
+                if inspect.isfunction(function):
+                    parameters[f"{name}.{key}"] = _parameters(function)
     for name, command in typer.main.get_command(app).commands.items():
         names[f"mcu {name}"] = [flag for p in command.params for flag in p.opts if flag[0] == "-"]
     for kind in ("targets", "backends", "simulators", "evaluators"):
