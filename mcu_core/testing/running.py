@@ -49,7 +49,8 @@ def snippet(check: Check) -> str:
             f"check_kind({check.case.removeprefix(KERNEL)!r}, {check.target!r}, {check.step!r})"
         )
     calls = {
-        STAGES: "tester.quantize().compare().run_passes().compare().serialize().check_honesty()",
+        STAGES: "tester.quantize().compare().run_passes().compare().check_passes()"
+        ".serialize().check_honesty()",
         PLACEMENT: "tester.serialize().check_placement()",
     }
     call = calls.get(check.step, f"tester.simulate({check.step!r}).compare()")
@@ -70,7 +71,7 @@ def _run(check: Check) -> None:
     else:
         tester = _tester(check)
         if check.step == STAGES:
-            tester.quantize().compare().run_passes().compare().serialize().check_honesty()
+            tester.quantize().compare().run_passes().compare().check_passes().serialize().check_honesty()
         elif check.step == PLACEMENT:
             tester.serialize().check_placement()
         else:
@@ -97,13 +98,13 @@ def _share(source: Pipeline, destination: Pipeline) -> None:
     """Hands over the finished stages that cannot depend on the backend or target."""
     stages = ["prepared", "calibration"]
     if _core_stages(source) is not None and _core_stages(source) == _core_stages(destination):
-        stages += ["quantized", "lowered"]
+        stages.append("quantized")
     vars(destination).update({name: vars(source)[name] for name in stages if name in vars(source)})
 
 
 def _core_stages(pipeline: Pipeline) -> list[object] | None:
-    """The options of the core's Quantize and Passes, if the backend uses those unchanged."""
+    """The options of the core's Quantize, if the backend uses that unchanged."""
     kind = type(pipeline.backend)
-    if kind.quantize is not IntegerBackend.quantize or kind.passes is not IntegerBackend.passes:
+    if kind.quantize is not IntegerBackend.quantize:
         return None
     return [getattr(pipeline.context.options, x.name) for x in dataclasses.fields(QuantizeOptions)]

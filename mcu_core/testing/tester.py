@@ -12,8 +12,11 @@ import numpy as np
 import torch
 
 from mcu_core.base.arrays import Array
+from mcu_core.compiler.graph_passes import shared_passes
+from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.compiler.pipeline import Pipeline
 from mcu_core.ir import Graph
+from mcu_core.lowering import lower
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.memory_format import dim_order_of
 from mcu_core.model.signature import Structure, as_array
@@ -23,6 +26,7 @@ from mcu_core.stages.backend import Backend, Program
 from mcu_core.stages.registry import registry
 from mcu_core.testing import comparison
 from mcu_core.testing.comparison import StageTolerance
+from mcu_core.testing.passes import check_exact_passes
 from mcu_core.testing.placement import undeclared_float, unused_kernels
 
 Sample = tuple[Any, ...]
@@ -124,6 +128,17 @@ class Tester:
             raise AssertionError(
                 f"Expected {dict(expected)}, but {self._stage} has {dict(counts)}."
             )
+        return self
+
+    def check_passes(self) -> Self:
+        """Each pass on the integer graph that says it is exact keeps every byte of the outputs."""
+        backend, context = self.pipeline.backend, self.pipeline.context
+        if isinstance(backend, IntegerBackend):
+            signature = self.pipeline.signature
+            logical = map(signature.logical_inputs, (*self.inputs, *self.stress))
+            samples = list(map(signature.physical_inputs, logical))
+            passes = [*shared_passes(context), *backend.graph_passes]
+            check_exact_passes(lower(self.pipeline.quantized, context), passes, context, samples)
         return self
 
     def check_honesty(self) -> Self:

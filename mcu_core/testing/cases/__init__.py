@@ -1,7 +1,7 @@
 """The shared cases, by name. Each runs on every backend, target and simulator."""
 
 from mcu_core.stages.registry import registry
-from mcu_core.testing.cases import control, faults, formats, networks, operators
+from mcu_core.testing.cases import control, faults, formats, networks, operators, passes
 from mcu_core.testing.cases.base import Case, Group, Input
 
 
@@ -24,6 +24,7 @@ CASES: dict[str, Case] = {
         *control.case.cases,
         *formats.case.cases,
         *faults.case.cases,
+        *passes.case.cases,
         *networks.CASES,
     )
 }

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mcu_core import Fallback, IntegerBackend, hookimpl, ir
+from mcu_core import Fallback, IntegerBackend, Pass, hookimpl, ir
 from mcu_core.base.errors import ModelError
 from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import PortableKernels
@@ -200,3 +200,36 @@ def test_declaring_a_case_unsupported_excuses_a_refusal_but_no_wrong_value(plant
         check("operator.batch_norm_folded", "qemu")
     with pytest.raises(AssertionError, match="differs"):
         check("operator.linear", "qemu")
+
+
+@pytest.mark.parametrize("where", ["hook", "backend"])
+def test_a_pass_that_wrongly_says_it_is_exact(plant, where):
+    @dataclasses.dataclass(frozen=True)
+    class Late(Pass):
+        name = "late"
+
+        def run(self, graph, context):
+            return round_one_late(graph)
+
+    class WithPass(Sound):
+        graph_passes = (Late(),)
+
+    if where == "hook":
+        plant(Late(), hook="mcu_passes")
+    else:
+        plant(WithPass())
+    with pytest.raises(AssertionError, match="The pass 'late' says that it is exact"):
+        check("operator.conv2d_1x1", "stages", "cortex-m" if where == "hook" else "planted")
+
+
+def test_a_pass_that_breaks_the_graph_is_named(plant):
+    @dataclasses.dataclass(frozen=True)
+    class Forgetful(Pass):
+        name = "forgetful"
+
+        def run(self, graph, context):
+            return dataclasses.replace(graph, ops=graph.ops[:-1])
+
+    plant(Forgetful(), hook="mcu_passes")
+    with pytest.raises(ir.GraphError, match="After the pass 'forgetful'"):
+        check("operator.linear", "stages", "cortex-m")
