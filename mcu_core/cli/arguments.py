@@ -78,9 +78,9 @@ def parse_stream(text: str | None) -> Stream | None:
 def open_data(
     path: Path, build: Build, preprocess: str | None, subset: int | None = None, seed: int = 0
 ) -> Dataset:
-    from mcu_core.data.dataset import Dataset
+    from mcu_core.data.recordings import samples_for
 
-    dataset = Dataset.open(path, build.inputs, preprocess)
+    dataset = samples_for(build, path, preprocess)
     if subset and build.stateful:
         raise McuError("A stateful model needs its samples in sequence. Leave out --subset.")
     return dataset.subset(subset, seed) if subset else dataset

@@ -119,7 +119,8 @@ def profile(
     with output.progress("Profiling", None):
         measured = build.profile(simulator, args.key_values(option))
     if as_json:
-        output.print_json(json_ready(measured) | {"ram_bytes": measured.ram_bytes})
+        more = {"ram_bytes": measured.ram_bytes, "findings": build.findings}
+        output.print_json(json_ready(measured) | more)
         return
     output.table(
         ("layer", "operator", "kernel", "MACs", "instructions", "est. cycles", "RAM", "flash"),
@@ -130,6 +131,7 @@ def profile(
         ),
         f"{build.target.name}: the {measured.artifact} artifact on {measured.simulator}",
     )  # fmt: skip
+    output.findings(build.findings)
     show_costs(measured)
 
 

@@ -63,6 +63,8 @@ class Pipeline:
         self.backend, self.context = configure(target, backend, name, options, stream)
         if stream and not isinstance(self.backend, IntegerBackend):
             raise ModelError(f"The backend '{self.backend.name}' cannot stream. Leave out stream.")
+        if not isinstance(state or {}, Mapping) or not isinstance(constants or {}, Mapping):
+            raise ModelError('state and constants must each be a dict, as in {"h": "h_out"}.')
         self.model, examples = open_model(model, example_inputs)
         single = is_tensor(examples) or not isinstance(examples, tuple | list)
         given = None if examples is None else (examples,) if single else tuple(examples)

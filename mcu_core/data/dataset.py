@@ -65,7 +65,7 @@ class Dataset:
         """`data` is a path, an array of samples, a dict like a .npz, or an iterable of samples."""
         if isinstance(data, Dataset):
             return data
-        source = _as_source(data)
+        source = as_source(data)
         if source.images:
             columns = [_image_column(source, inputs, preprocess)]
         else:
@@ -100,7 +100,7 @@ def _batch(column: _Column, index: int) -> Array:
     return np.stack(rows).reshape(column.spec.shape)
 
 
-def _as_source(data: Any) -> Source:
+def as_source(data: Any) -> Source:
     if isinstance(data, Source):
         return data
     if isinstance(data, str | os.PathLike):

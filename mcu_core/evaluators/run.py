@@ -6,6 +6,7 @@ from typing import Any
 
 from mcu_core.base.options import parse_options, share_options
 from mcu_core.data.dataset import Dataset
+from mcu_core.data.recordings import samples_for
 from mcu_core.evaluators.trial import Trial
 from mcu_core.runtime.build import Build
 from mcu_core.stages.evaluator import Evaluation
@@ -26,7 +27,7 @@ def evaluate(
 
     An option goes to each evaluator, and to the simulator, that declares it.
     """
-    dataset = None if data is None else Dataset.open(data, build.inputs)
+    dataset = None if data is None else samples_for(build, data)
     names = [evaluators] if isinstance(evaluators, str) else list(evaluators)
     chosen = [registry().evaluators[name] for name in names or default_evaluators(dataset)]
     declared = {evaluator.name: evaluator.Options for evaluator in chosen}

@@ -35,8 +35,6 @@ def _find_ties(signature: Signature, state: Mapping[str, str]) -> Ties:
             raise ModelError(f"In the state: {unknown_name(kind, name, names)}")
         return names.index(name)
 
-    if not isinstance(state, Mapping):
-        raise ModelError('state must be a dict from an input to an output, as in {"h": "h_out"}.')
     ties = {}
     for read, write in state.items():
         source = position("output", write, signature.outputs)

@@ -12,7 +12,7 @@ from typing import Any
 from mcu_core.base.arrays import Array, Step
 from mcu_core.base.errors import McuError, warn
 from mcu_core.base.upstream_logs import upstream_logs_hidden
-from mcu_core.data.dataset import Dataset
+from mcu_core.data.recordings import samples_for
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.iteration import IterationResult
 from mcu_core.runtime.build import Build
@@ -40,7 +40,7 @@ def run_samples(
     """
     if jobs < 1:
         raise McuError(f"The number of jobs must be at least 1, not {jobs}.")
-    dataset = Dataset.open(data, build.inputs)
+    dataset = samples_for(build, data)
     name = simulator if simulator in GRAPHS else build.choose_simulator(simulator, options)
     assert name is not None
     samples = _watch_ranges(build.inputs, (sample.inputs for sample in dataset))
@@ -107,6 +107,8 @@ def _started(
         from mcu_core.storage.torch_graphs import load_program
 
         step: Step = load_program(build, name).start()
+    if build.streaming:
+        step = build.streaming.on_hops(step, build.inputs)
 
     def run(inputs: Sequence[Array]) -> list[Array]:
         outputs = step(build.signature.physical_inputs(inputs))
