@@ -15,6 +15,12 @@ from mcu_core.codegen.layout import BundleLayout
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.targets import Toolchain
 
+# An NPU's driver belongs to the application, so a model links alone without it.
+DRIVER_LEFT_OUT = tuple(
+    f"-Wl,--defsym=ethosu_{function}=0"
+    for function in ("reserve_driver", "invoke_v3", "release_driver")
+)
+
 # The terms of the upper estimate.
 _SUPPORT_ROUTINES = 2048  # memcpy, division and the like
 _BYTES_PER_C_TOKEN = 2
@@ -55,6 +61,7 @@ def _link(bundle: Artifact, name: str, toolchain: Toolchain) -> bytes | None:
         str(Path(program).absolute()),
         *toolchain.flags,
         *("-ffunction-sections", "-fdata-sections", "-nostartfiles", "-Wl,--gc-sections"),
+        *DRIVER_LEFT_OUT,
         *(path for path in bundle.files if path.endswith((".c", ".S"))),
         *(*roots, f"-Wl,--entry={name}_invoke", *toolchain.link_flags, "-o", "image"),
     ]

@@ -22,8 +22,13 @@ _STANDARD_HEADERS = (
 )
 
 
-def serialize_c(graph: Graph, context: Context, requires: Sequence[str] = ()) -> Artifact:
-    """The "c" artifact. `requires` names the libraries that the user must link with it."""
+def serialize_c(
+    graph: Graph, context: Context, requires: Sequence[str] = (), header_text: str = ""
+) -> Artifact:
+    """The "c" artifact. `requires` names the libraries that the user must link with it.
+
+    `header_text` is more C for the public header.
+    """
     if context.name.lower() in _STANDARD_HEADERS.split():
         raise McuError(
             f"The name '{context.name}' would hide the C library's {context.name.lower()}.h. "
@@ -39,7 +44,7 @@ def serialize_c(graph: Graph, context: Context, requires: Sequence[str] = ()) ->
         if options.ram is not None and plan.ram_bytes > options.ram:
             over_ram.append(plan)
             continue
-        bundle = write_bundle(graph, plan, context.name, kernels, requires)
+        bundle = write_bundle(graph, plan, context.name, kernels, requires, header_text)
         if options.flash is None:
             return bundle
         flash = flash_of(bundle, context.target.toolchain)

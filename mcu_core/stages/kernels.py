@@ -38,6 +38,10 @@ class Kernel:
     `overlap` maps an input's index to a lead in bytes: `output0` may overlap that input provided
     that it starts at least so far below it. A lead of 0 allows running in place. The kernel may
     read, and must ignore, up to `overread` bytes past the end of each input.
+
+    A kernel that drives an accelerator may give `scratch_offsets`: where in its scratch each input,
+    and then each output, must lie. It may overwrite those inputs. Its scratch starts on a cache
+    line, and so does each constant to which `sections` gives a linker section.
     """
 
     name: str
@@ -48,6 +52,8 @@ class Kernel:
     scratch_bytes: int = 0
     overlap: Mapping[int, int] = field(default_factory=dict)
     overread: int = 0
+    scratch_offsets: tuple[int, ...] = ()
+    sections: Mapping[str, str] = field(default_factory=dict)
 
 
 class KernelLibrary(ABC):

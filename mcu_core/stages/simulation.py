@@ -43,13 +43,19 @@ class Profile:
     layers: tuple[LayerProfile, ...] = ()
     notes: tuple[str, ...] = ()
     estimated_sram_bytes: int | None = None  # what an accelerator's compiler keeps in fast memory
+    npu_bytes: int | None = None  # RAM that an NPU needs outside the arena: a cache, or weights
 
     @property
     def ram_bytes(self) -> int | None:
-        """Arena, state and stack, as far as they are known."""
+        """Arena, state, stack and an NPU's own buffers, as far as they are known."""
         if self.arena_bytes is None:
             return None
-        return self.arena_bytes + (self.state_bytes or 0) + (self.stack_bytes or 0)
+        return (
+            self.arena_bytes
+            + (self.state_bytes or 0)
+            + (self.stack_bytes or 0)
+            + (self.npu_bytes or 0)
+        )
 
     def summary(self) -> dict[str, str]:
         """The known figures as text, by label."""
@@ -67,6 +73,7 @@ class Profile:
                 "arena": self.arena_bytes,
                 "state": self.state_bytes,
                 "stack": self.stack_bytes,
+                "NPU": self.npu_bytes,
             }
             known = ", ".join(f"{name} {size:,}" for name, size in parts.items() if size)
             lines["RAM"] = f"{self.ram_bytes:,} bytes ({known})"

@@ -20,7 +20,12 @@ from mcu_core.stages.kernels import KernelContext
 
 
 def write_bundle(
-    graph: Graph, plan: Plan, name: str, context: KernelContext, requires: Sequence[str]
+    graph: Graph,
+    plan: Plan,
+    name: str,
+    context: KernelContext,
+    requires: Sequence[str],
+    header_text: str = "",
 ) -> Artifact:
     writer = LayerWriter(plan, context)
     statements: list[str] = []
@@ -58,6 +63,7 @@ def write_bundle(
             "input": boundary(graph.input_specs, plan.schedule.inputs),
             "output": boundary(graph.output_specs, plan.schedule.outputs),
         },
+        header_text=header_text,
         body=body,
         used=identifiers(body),
         reset="\n".join(indent(reset)),
@@ -156,8 +162,14 @@ def _render(parts: Parts, **fields: Any) -> dict[str, str]:
     definitions = []
     for each in constants:
         aligned = f"{name.upper()}_ALIGNED({each.alignment}) " if each.alignment else ""
+        if each.section:
+            aligned += f'{name.upper()}_SECTION("{each.section}") '
         definitions.append((f"{aligned}{each.declaration} = {each.initializer()};", each.guards))
-    files[f"{name}_constants.c"] = fill("constants.c", definitions=guarded(definitions, "\n\n"))
+    files[f"{name}_constants.c"] = fill(
+        "constants.c",
+        definitions=guarded(definitions, "\n\n"),
+        has_sections=any(each.section for each in constants),
+    )
 
     for path, (text, guards) in parts.sources.items():
         if path in files or "/" in path or not path.endswith((".c", ".h", ".S")):

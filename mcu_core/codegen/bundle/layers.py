@@ -8,6 +8,7 @@ from mcu_core.codegen.c_text import block, c_type, comment, identifiers, plus
 from mcu_core.codegen.plan.placement import overreads
 from mcu_core.codegen.plan.planner import Plan
 from mcu_core.codegen.plan.schedule import (
+    CACHE_LINE,
     SCRATCH_ALIGNMENT,
     TENSOR_ALIGNMENT,
     BlockPart,
@@ -95,6 +96,8 @@ class LayerWriter:
         for name, values in kernel.constants.items():
             if name in used:
                 constant = self.parts.add_constant(name, values, guard, alignment)
+                if name in kernel.sections:
+                    constant.section, constant.alignment = kernel.sections[name], CACHE_LINE
                 if kernel is call.choice.preferred:
                     self._count(constant)
                 pointer = f"const {c_type(values.dtype.name)} *const"

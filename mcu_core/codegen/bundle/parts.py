@@ -40,6 +40,7 @@ class Constant:
     values: Array
     alignment: int = 0  # where its type's own is not enough
     guards: set[str] = field(default_factory=set)
+    section: str = ""
 
     @property
     def declaration(self) -> str:

@@ -40,6 +40,7 @@ def order_steps(schedule: Schedule, follows: Mapping[Step, Sequence[Step]]) -> l
         born = [b for b in step.blocks if b not in inputs and not users[b] & prefix.done]
         dying = [b for b in step.blocks if b not in outputs and not users[b] & ~done]
         live = need = prefix.live + sum(block.nbytes for block in born)
+        need -= step.pinned_bytes
         if step.gaps and step.writes[0].block in born:
             need -= step.saving({b: gap for b, gap in step.gaps.items() if b in dying})
         freed = [later for later in successors[index] if not waits[later] & ~done]

@@ -37,8 +37,33 @@ def overreads(schedule: Schedule) -> dict[Block, int]:
 
 def place(schedule: Schedule) -> tuple[dict[Block, int], int]:
     """The offset of each block, and the size of the arena."""
-    offsets, size = _solve(_items(schedule), list(schedule.lifetimes.values()), schedule.peak)
-    return dict(zip(schedule.lifetimes, offsets, strict=True)), size
+    items, spans = _items(schedule), schedule.lifetimes
+    pins = {
+        block: (step.temporaries[0], offset)
+        for step in schedule.steps
+        for block, offset in step.pins.items()
+    }
+    # A block and those that are pinned within it move as one item.
+    hosts = {block: number for number, block in enumerate(b for b in spans if b not in pins)}
+    homes = [(hosts[host], at) for host, at in (pins.get(block, (block, 0)) for block in spans)]
+    groups = _grouped(items, homes, len(hosts)) if pins else items
+    offsets, size = _solve(groups, [spans[block] for block in hosts], schedule.peak)
+    return {block: offsets[n] + at for block, (n, at) in zip(spans, homes, strict=True)}, size
+
+
+def _grouped(items: Sequence[_Item], homes: Sequence[tuple[int, int]], count: int) -> list[_Item]:
+    """`homes` has each item's group, and its offset within that."""
+    groups = [_Item(0, 1, []) for _ in range(count)]
+    for item, (number, offset) in zip(items, homes, strict=True):
+        group = groups[number]
+        for other, below, above in item.neighbours:
+            other_number, other_offset = homes[other]
+            if other_number != number:
+                shift = offset - other_offset
+                group.neighbours.append((other_number, below + shift, above - shift))
+        reach = max(group.reach, offset + item.reach)
+        groups[number] = _Item(reach, max(group.alignment, item.alignment), group.neighbours)
+    return groups
 
 
 def place_intervals(

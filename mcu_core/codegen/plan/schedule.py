@@ -11,6 +11,7 @@ from mcu_core.ir import Op
 
 TENSOR_ALIGNMENT = 4
 SCRATCH_ALIGNMENT = 16
+CACHE_LINE = 32
 
 
 def align(value: int, alignment: int) -> int:
@@ -75,7 +76,8 @@ class Step:
     """Calls that the planner treats as one.
 
     `leads` is as `Kernel.overlap`, from indices of `reads` to `writes[0]`. `overhead` estimates
-    the instructions that are spent only to save memory.
+    the instructions that are spent only to save memory. `pins` gives blocks that lie within
+    `temporaries[0]` their offsets there.
     """
 
     calls: tuple[Call, ...]
@@ -85,6 +87,11 @@ class Step:
     leads: Mapping[int, int] = field(default_factory=dict)
     is_move: bool = False
     overhead: int = 0
+    pins: Mapping[Block, int] = field(default_factory=dict)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(block.nbytes for block in self.pins)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
@@ -160,7 +167,9 @@ class Schedule:
     def needs(self) -> list[int]:
         """The arena that each step would need if its blocks could lie anywhere."""
         return [
-            live - (step.writes[0].nbytes if step.is_move else step.saving(self.overlaps(time)))
+            live
+            - step.pinned_bytes
+            - (step.writes[0].nbytes if step.is_move else step.saving(self.overlaps(time)))
             for time, (step, live) in enumerate(zip(self.steps, self.live_bytes, strict=True))
         ]
 

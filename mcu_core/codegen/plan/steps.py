@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mcu_core.codegen.plan.aliasing import assign_views, part_offsets, start_in_input
 from mcu_core.codegen.plan.ordering import order_steps
+from mcu_core.codegen.plan.pinning import pin_tensors
 from mcu_core.codegen.plan.schedule import (
     SCRATCH_ALIGNMENT,
     Block,
@@ -23,6 +24,7 @@ def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Sched
     graph = in_place.graph
     views = assign_views(graph, share_parts, in_place.overwrites)
     steps = [_operator_step(op, views, selector) for op in graph.ops]
+    steps = pin_tensors(graph, steps, views)
     makers = {t: step for op, step in zip(graph.ops, steps, strict=True) for t in op.outputs}
     follows = {
         step: [makers[tensor] for tensor in op.inputs if tensor in makers]
