@@ -6,6 +6,7 @@ from .data.dataset import Dataset
 from .debug.run import debug_build
 from .evaluators.run import evaluate
 from .evaluators.trial import Trial
+from .frontend.detection import nms
 from .model.artifacts import Artifact, Fallback
 from .model.memory_format import TensorSpec
 from .model.stream import Stream
@@ -82,6 +83,7 @@ __all__ = [
     "hookimpl",
     "load",
     "metrics",
+    "nms",
     "option",
     "prepare_qat",
     "run_samples",

@@ -50,6 +50,13 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """A condition that decides which layers run. `within` has the sides of outer branches."""
+
+    within: tuple[tuple[int, bool], ...] = ()
+
+
+@dataclass(frozen=True)
 class BundleLayout:
     name: str
     arena_bytes: int
@@ -58,6 +65,7 @@ class BundleLayout:
     layers: tuple[Layer, ...]
     buffers: tuple[Buffer, ...]
     requires: tuple[str, ...] = ()  # libraries that the user links, such as "cmsis-nn"
+    branches: tuple[Branch, ...] = ()
 
     @staticmethod
     def of(artifact: Artifact) -> "BundleLayout":

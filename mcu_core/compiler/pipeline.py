@@ -100,7 +100,9 @@ class Pipeline:
             raise ModelError("This model is already in integers, and so has no float graph.")
         with upstream_logs_hidden():
             self._importer.check(self.model, untied, self._samples_to_check(untied.signature))
-        return program
+            from mcu_core.frontend.branches import with_stand_ins
+
+            return with_stand_ins(program, self.calibration, self.context.diagnostics.warn)
 
     def _samples_to_check(self, untied: Signature) -> Calibration:
         """A few samples for the model as it was given, with zeros for any input tied to state."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mcu_core.base.arrays import Array, Step
+from mcu_core.ir.analysis.branches import guards, taken_ops
 from mcu_core.ir.ops.base import GraphError, Op
 from mcu_core.ir.tensor import Tensor
 from mcu_core.model.memory_format import TensorSpec
@@ -133,6 +134,7 @@ class Interpreter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._constants = {t: t.data for t in graph.tensors() if t.data is not None}
+        self._guards = guards(graph)
         self.reset()
 
     def reset(self) -> None:
@@ -142,7 +144,7 @@ class Interpreter:
         """Runs once, and returns the value of every tensor."""
         given = zip(self.graph.inputs, inputs, strict=True)
         values = self._constants | self._state | {t: x.reshape(t.shape) for t, x in given}
-        for op in self.graph.ops:
+        for op in taken_ops(self.graph.ops, self._guards, values):
             values.update(zip(op.outputs, op.run([values[t] for t in op.inputs]), strict=True))
         self._state = {s.read: values[s.write].reshape(s.read.shape) for s in self.graph.states}
         return values

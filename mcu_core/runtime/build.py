@@ -11,6 +11,7 @@ from typing import Any
 from mcu_core.model.build_data import BuildData
 from mcu_core.runtime.session import Session
 from mcu_core.runtime.simulator_choice import choose_simulator
+from mcu_core.runtime.worst_branch import worst_profile
 from mcu_core.stages.simulation import Profile
 from mcu_core.storage.builds import load_build, save_build
 
@@ -41,8 +42,13 @@ class Build(BuildData):
     def profile(
         self, simulator: str | None = None, options: Mapping[str, Any] | None = None
     ) -> Profile:
-        with self.runner(simulator, options) as session:
-            return session.profile()
+        """The cost of one inference. With branches, that of the costliest path."""
+
+        def measure(build: Build) -> Profile:
+            with build.runner(simulator, options) as session:
+                return session.profile()
+
+        return worst_profile(self, measure)
 
     def choose_simulator(
         self, simulator: str | None = None, options: Mapping[str, Any] | None = None

@@ -15,6 +15,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.compiler.graph_passes import shared_passes
 from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.compiler.pipeline import Pipeline
+from mcu_core.frontend.eager import eval_copy
 from mcu_core.ir import Graph
 from mcu_core.lowering import lower
 from mcu_core.model.artifacts import Artifact
@@ -93,7 +94,7 @@ class Tester:
         self.run_passes()
         tensors = [
             *self.pipeline.prepared.signature.logical_inputs(self.pipeline.example_inputs),
-            *self._flatten(self._call(copy.deepcopy(self.pipeline.model), None)),
+            *self._flatten(self._call(eval_copy(self.pipeline.model), None)),
         ]
         for spec, x in zip((*self.build.inputs, *self.build.outputs), tensors, strict=True):
             if spec.dim_order != (order := dim_order_of(x.shape, x.strides)):
@@ -207,7 +208,7 @@ class Tester:
         """Each output, stacked over the samples."""
         if stage not in self._results:
             if stage == _FLOAT:
-                model = copy.deepcopy(self.pipeline.model)
+                model = eval_copy(self.pipeline.model)
                 results = (self._flatten(self._call(model, sample)) for sample in self.inputs)
                 # Copies, since a stateful model may return its own buffer.
                 rows = [[x.copy() for x in result] for result in results]

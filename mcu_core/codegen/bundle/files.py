@@ -45,6 +45,7 @@ def write_bundle(
         layers=tuple(layers),
         buffers=_buffers(plan),
         requires=tuple(requires),
+        branches=tuple(writer.branches.values()),
     )
 
     def boundary(specs: Sequence[TensorSpec], views: Sequence[BlockPart]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import numpy as np
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.bundle.parts import ALWAYS, Constant, Parts
 from mcu_core.codegen.c_text import block, c_type, comment, identifiers, plus
+from mcu_core.codegen.layout import Branch
 from mcu_core.codegen.plan.placement import overreads
 from mcu_core.codegen.plan.planner import Plan
 from mcu_core.codegen.plan.schedule import (
@@ -31,15 +32,32 @@ class LayerWriter:
         self.parts = Parts(context.prefix)
         # By name, those that the layers so far use when every library's condition holds.
         self.constant_bytes: dict[str, int] = {}
+        self.branches: dict[BlockPart, Branch] = {}  # by their condition
         self._reaches = overreads(plan.schedule)
 
     def layer(self, index: int, call: Call) -> list[str]:
-        lines = [comment(f"{index}: {_describe(call)}")]
-        lines += [self._copy(copy) for copy in call.before]
+        lines = [self._copy(copy) for copy in call.before]
         if call.choice is not None:
             lines += block("", self._choice(call))
         lines += [self._copy(copy) for copy in call.after]
-        return [*lines, f"{self.context.prefix.upper()}LAYER_DONE({index});"]
+        done = f"{self.context.prefix.upper()}LAYER_DONE({index});"
+        return [comment(f"{index}: {_describe(call)}"), *self._if_taken(call, lines), done]
+
+    def _if_taken(self, call: Call, lines: list[str]) -> list[str]:
+        """A layer in a branch runs only on its own side."""
+        guard = self.plan.schedule.guards.get(call.results[0], ()) if call.results else ()
+        if not guard or not lines:
+            return lines
+        announced, tests, within = [], [], list[tuple[int, bool]]()
+        for condition, side in guard:
+            value = f"*({self._address(condition)})"
+            if condition not in self.branches:
+                macro = f"{self.context.prefix.upper()}BRANCH"
+                announced.append(f"{macro}({len(self.branches)}, {value});")
+                self.branches[condition] = Branch(tuple(within))
+            within.append((list(self.branches).index(condition), side))
+            tests.append(value if side else f"!{value}")
+        return [*announced, *block(f"if ({' && '.join(tests)})", lines)]
 
     def reset(self) -> list[str]:
         lines = []

@@ -128,6 +128,8 @@ class Schedule:
     inputs: tuple[BlockPart, ...]
     outputs: tuple[BlockPart, ...]
     states: tuple[Block, ...]
+    # For the calls in a branch, by their first result: conditions, and the truth each must have.
+    guards: Mapping[str, tuple[tuple[BlockPart, bool], ...]] = field(default_factory=dict)
 
     @cached_property
     def lifetimes(self) -> dict[Block, tuple[int, int]]:

@@ -17,10 +17,12 @@ from mcu_core.codegen.plan.schedule import (
 from mcu_core.codegen.plan.updates import find_updates
 from mcu_core.codegen.selection import Selector
 from mcu_core.ir import Graph, Op, Tensor
+from mcu_core.ir.analysis.branches import guards
+from mcu_core.ir.analysis.failures import fallible_ops
 
 
 def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Schedule:
-    in_place = find_updates(graph)
+    in_place, guarded = find_updates(graph), guards(graph)
     graph = in_place.graph
     views = assign_views(graph, share_parts, in_place.overwrites)
     steps = [_operator_step(op, views, selector) for op in graph.ops]
@@ -32,7 +34,7 @@ def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Sched
         for op, step in zip(graph.ops, steps, strict=True)
     }
     # As in the reference, an inference that fails leaves the state as it was.
-    fallible = [makers[op.output] for op in graph.ops if op.may_fail]
+    fallible = [makers[op.output] for op in fallible_ops(graph)]
 
     def add(step: Step, earlier: list[Step], source: Tensor) -> Step:
         follows[step] = [*earlier, *([makers[source]] if source in makers else [])]
@@ -65,6 +67,10 @@ def schedule_graph(graph: Graph, selector: Selector, share_parts: bool) -> Sched
         tuple(views[tensor] for tensor in graph.inputs),
         tuple(results[tensor] for tensor in graph.outputs),
         tuple(views[state.read].block for state in graph.states),
+        {
+            op.output.name: tuple((views[condition], side) for condition, side in guard)
+            for op, guard in guarded.items()
+        },
     )
     reordered = replace(schedule, steps=order_steps(schedule, follows))
     return reordered if reordered.peak < schedule.peak else schedule

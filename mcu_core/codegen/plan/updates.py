@@ -11,6 +11,8 @@ from graphlib import CycleError, TopologicalSorter
 
 from mcu_core.codegen.plan.aliasing import start_in_input
 from mcu_core.ir import Graph, Op, State, Tensor
+from mcu_core.ir.analysis.branches import guards
+from mcu_core.ir.analysis.failures import fallible_ops
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,18 @@ class Updates:
 
 
 def find_updates(graph: Graph) -> Updates:
-    found = Updates(graph)
+    makers = {tensor: op for op in graph.ops for tensor in op.outputs}
+    # An operator in a branch waits for the branch's condition.
+    conditions = {op: [x for x, _ in guard if x in makers] for op, guard in guards(graph).items()}
+    found = Updates(graph, waits={op: [makers[x] for x in each] for op, each in conditions.items()})
     if not any(op.updates for op in graph.ops):
         return found
-    makers = {tensor: op for op in graph.ops for tensor in op.outputs}
     readers: dict[Tensor, list[Op]] = defaultdict(list)
     for op in graph.ops:
         for tensor in op.inputs:
             readers[tensor].append(op)
     kept = {*graph.outputs, *(state.write for state in graph.states)}
-    fallible = [op for op in graph.ops if op.may_fail]
+    fallible = fallible_ops(graph)
     for state in graph.states:
         overwrites, waits = dict(found.overwrites), dict(found.waits)
         for op, new, old in _chain(state, makers):
