@@ -8,10 +8,10 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.base.arrays import Array
+from mcu_core.codegen.pte.builder import Builder, Value
 from mcu_core.ir.fft import SPECTRUM_SHIFT, plan_for
 from mcu_core.ir.ops import sound
 from mcu_core.ir.ops.power import FRACTION_BITS, Curve, OfPowers, Power, frames_of
-from mcu_cortex_m.cmsis_nn.pte.builder import Builder, Value
 from mcu_cortex_m.cmsis_nn.pte.conversion import clamp, dequantize, store
 
 
