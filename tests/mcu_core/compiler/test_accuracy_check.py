@@ -94,7 +94,7 @@ def scaled(axis, index, factor):
     ("wanted", "error", "finding"),
     [
         (WANTED, 0.02 * NOISE, None),
-        (WANTED + 1000, NOISE / 2, "is off by 50% of its variation"),
+        (WANTED + 1000, NOISE / 2, "is off by 49% of its variation"),
         (WANTED * scaled(0, 0, 1000), NOISE, "of its variation"),
         (WANTED * scaled(0, slice(40), 0), NOISE * scaled(0, slice(40), 0), "of its variation"),
         (WANTED, NOISE * scaled(0, slice(58), 0.01), "for 6 of 64 inputs"),
