@@ -31,6 +31,13 @@ _RULES = layers.rules | movement.rules | reductions.rules | sequences.rules | el
 _RULES |= indexing.rules | ranking.rules
 
 
+class UnsupportedOperatorsError(ModelError):
+    """A backend with other kernels may replace the `nodes` of `program`, and try again."""
+
+    program: FloatProgram
+    nodes: list[str]
+
+
 def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProgram:
     """Raises one ModelError that lists every operator without an integer form.
 
@@ -48,7 +55,7 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
         if placeholder in bounds:
             inputs[-1].meta[INDEX_BOUND] = bounds[placeholder]
     problems: list[str] = []
-    refused: list[str] = []
+    refused: list[Node] = []
 
     def emit(node: Node, args: object, kwargs: object) -> object:
         origin = read_origin(node.meta)
@@ -60,7 +67,7 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
             reason = f" ({error})" if str(error) else ""
             where = describe(origin)
             problems.append(f"{name_of(named)}{reason}" + (f" at {where}" if where else ""))
-            refused.append(name_of(named))
+            refused.append(named)
             return b.stand_in(node)
         if isinstance(result, Node) and not read_origin(result.meta).node:
             set_source(result, origin.node)
@@ -74,10 +81,12 @@ def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProg
             problems.append(f"the buffer '{state.name}', which holds an integer beyond 32 bits")
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
-        raise ModelError(
+        failure = UnsupportedOperatorsError(
             f"The model has unsupported operators, with no integer form:{listed}\n"
-            f"Replace them, or move them out of the model.{advice_for(refused)}"
+            f"Replace them, or move them out of the model.{advice_for(list(map(name_of, refused)))}"
         )
+        failure.program, failure.nodes = program, [node.name for node in refused]
+        raise failure
     b.set_outputs(outputs)
     hoist_clamps(b.graph)
     program = replace(program, module=b.finish())
