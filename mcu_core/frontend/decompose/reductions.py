@@ -96,7 +96,7 @@ def _all(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False) -> Any
 
 def without_rising_functions(x: Any, axis: int) -> Any:
     """Skips what keeps the order of values along an axis, but brings more of them onto one step."""
-    while name_of(x) in ("sigmoid", "tanh") or (
+    while name_of(x) in ("sigmoid", "log_sigmoid", "tanh") or (
         name_of(x) in ("softmax", "log_softmax") and x.args[1] == axis
     ):
         x = x.args[0]
