@@ -42,7 +42,9 @@ class Host(Simulator):
     oracle = "reference"
 
     def why_not(self, build: BuildData) -> str | None:
-        return None if build.artifact("c") else "it has no C bundle"
+        from mcu_simulators.firmware.bundle import why_no_bundle
+
+        return why_no_bundle(build)
 
     def missing(self, build: BuildData, options: Any) -> str | None:
         program = _compiler(options.compiler)[0]

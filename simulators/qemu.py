@@ -15,6 +15,7 @@ from mcu_core.stages.registry import registry
 from mcu_core.stages.simulation import Tool
 from mcu_simulators.cycles import CycleRunner
 from mcu_simulators.firmware import FirmwareRunner, graph_tensors
+from mcu_simulators.firmware.bundle import core_of
 from mcu_simulators.firmware.cmsis_nn import cmsis_nn_tool
 from mcu_simulators.firmware.emulated import (
     BoardSimulator,
@@ -49,11 +50,11 @@ class Qemu(BoardSimulator):
     def open(self, build: BuildData, options: Any) -> FirmwareRunner:
         if options.clock_mhz is not None and not 0 < options.clock_mhz < math.inf:
             raise McuError(f"The option clock_mhz must be positive, not {options.clock_mhz}.")
-        timing = registry().timing_model_for(build.target)
+        timing = registry().timing_model_for(core_of(build))
         if not options.cycles or timing is None:
             return super().open(build, options)
         bundle, toolchain, _ = parts_of(build)
-        clock_mhz = options.clock_mhz or build.target.properties.get("clock_mhz")
+        clock_mhz = options.clock_mhz or core_of(build).properties.get("clock_mhz")
         return CycleRunner(
             *(bundle.artifact, self.platform(build, options), self.name),
             *(options.timeout, options.interrupts, partial(graph_tensors, build)),

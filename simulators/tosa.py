@@ -1,4 +1,4 @@
-"""The `tosa` simulator: an Ethos-U .pte, with each partition in the TOSA reference model."""
+"""The `tosa` simulator: an Ethos-U build, with each job in the TOSA reference model."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from mcu_core import Runner, Simulator, hookimpl
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import SimulationError
 from mcu_core.model.build_data import BuildData
-from mcu_simulators.ethos_u import EthosURunner, why_not_ethos_u
-from mcu_simulators.pte.runner import DelegateCall, pte_artifact
+from mcu_simulators.ethos_u import open_runner, system_of, why_not_ethos_u
+from mcu_simulators.pte.runner import DelegateCall
 
 if TYPE_CHECKING:
     from mcu_simulators.pte.program import Slot
 
+_Type = tuple[str, list[int]]  # a tensor's element type and shape
 # TOSA has no unsigned type: such bytes travel as int8.
 _SIGNED = {"uint8": "int8"}
 # The reference model's own version. It prints a warning for any other, although it runs 1.0.
@@ -33,7 +34,7 @@ class _Partition:
             graph = TosaGraph.GetRootAs(data)
             block = graph.Regions(0).Blocks(0)
             tensors = {
-                x.Name(): _describe(dtypes[x.Type()], list(map(x.Shape, range(x.ShapeLength()))))
+                x.Name(): (dtypes[x.Type()], list(map(x.Shape, range(x.ShapeLength()))))
                 for x in map(block.Tensors, range(block.TensorsLength()))
             }
             self._inputs = [tensors[block.Inputs(i)] for i in range(block.InputsLength())]
@@ -47,7 +48,8 @@ class _Partition:
 
         self._check("inputs", self._inputs, call.inputs)
         self._check("outputs", self._outputs, call.outputs)
-        inputs = [x.view(_SIGNED.get(x.dtype.name, x.dtype)) for x in call.inputs]
+        given = zip(call.inputs, self._inputs, strict=True)
+        inputs = [x.view(dtype).reshape(shape) for x, (dtype, shape) in given]
         outputs, status = tosa_reference_model.run(self._data, inputs)
         if status != tosa_reference_model.GraphStatus.TOSA_VALID:
             raise SimulationError(
@@ -57,18 +59,22 @@ class _Partition:
         pairs = zip(outputs, call.outputs, strict=True)
         return [array.astype(slot.dtype).reshape(slot.shape) for array, slot in pairs]
 
-    def _check(self, side: str, declared: list[str], given: Sequence[Array | Slot]) -> None:
+    def _check(self, side: str, declared: list[_Type], given: Sequence[Array | Slot]) -> None:
         """The reference model takes any array with the right number of bytes."""
-        found = [_describe(str(x.dtype), x.shape) for x in given]
-        if found != declared:
+        found = [(_SIGNED.get(str(x.dtype), str(x.dtype)), list(x.shape)) for x in given]
+        if list(map(_without_unit_axes, found)) != list(map(_without_unit_axes, declared)):
             raise SimulationError(
-                f"The {side} of {self._path} are {', '.join(declared)}, but model.pte has "
-                f"{', '.join(found)}. Compile the model again."
+                f"The {side} of {self._path} are {_describe(declared)}, but model.pte has "
+                f"{_describe(found)}. Compile the model again."
             )
 
 
-def _describe(dtype: str, shape: Sequence[int]) -> str:
-    return f"{_SIGNED.get(dtype, dtype)}{list(shape) or [1]}"
+def _without_unit_axes(tensor: _Type) -> _Type:
+    return tensor[0], [size for size in tensor[1] if size > 1]
+
+
+def _describe(tensors: Sequence[_Type]) -> str:
+    return ", ".join(f"{dtype}{shape}" for dtype, shape in tensors)
 
 
 def _with_model_version(data: bytes, version: Any) -> bytes:
@@ -81,17 +87,18 @@ def _with_model_version(data: bytes, version: Any) -> bytes:
 
 class TosaSimulator(Simulator):
     name = "tosa"
-    description = "An Ethos-U .pte, with each partition in the TOSA reference model"
+    description = "An Ethos-U build, with each job in the TOSA reference model"
+    oracle = "reference"
 
     def why_not(self, build: BuildData) -> str | None:
         return why_not_ethos_u(build)
 
     def open(self, build: BuildData, options: Any) -> Runner:
-        pte, tosa = pte_artifact(build), build.artifact("tosa")
+        tosa = build.artifact("tosa")
         files = tosa.files if tosa else {}
-        paths = [partition["tosa"] for partition in pte.details["npu"]["partitions"]]
+        paths = [partition["tosa"] for partition in system_of(build)["partitions"]]
         partitions = [_Partition(path, files.get(path, b"")) for path in paths]
-        runner = EthosURunner(pte, self.name, lambda call: partitions[call.index].run(call))
+        runner = open_runner(build, self.name, lambda call: partitions[call.index].run(call))
         if len(runner.delegate_blobs) != len(partitions):
             raise SimulationError(
                 f"model.pte calls {len(runner.delegate_blobs)} partition(s), but the build has "

@@ -7,6 +7,9 @@ from mcu_core.codegen.layout import BundleLayout
 from mcu_core.ir import Tensor, storage
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.build_data import BuildData
+from mcu_core.model.targets import Target
+from mcu_core.stages.registry import registry
+from mcu_simulators.firmware.npu import AttachedNpu
 
 _FUNCTIONS = ("init", "input", "output", "invoke")
 
@@ -23,10 +26,27 @@ def graph_tensors(build: BuildData) -> list[Tensor]:
     return storage.load_graph(graph).tensors() if graph else []
 
 
+def core_of(build: BuildData) -> Target:
+    """The processor that runs the C bundle: the target itself, or an NPU's host core."""
+    artifact = build.artifact("c")
+    if artifact is None or "npu" not in artifact.details:
+        return build.target
+    return registry().targets[artifact.details["npu"]["host_core"]]
+
+
+def why_no_bundle(build: BuildData) -> str | None:
+    if build.artifact("c") is not None:
+        return None
+    causes = [x.details["why_no_c"] for x in build.artifacts if x.details.get("why_no_c")]
+    return "".join(["it has no C bundle", *(f", because {cause}" for cause in causes[:1])])
+
+
 class Bundle:
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
         self.layout = BundleLayout.of(artifact)
+        self.npu = AttachedNpu(artifact.details.get("npu", {}))
+        self.harness_sources = ("harness.c", "npu_driver.c") if self.npu.system else ("harness.c",)
         self.functions = [f"{self.layout.name}_{function}" for function in _FUNCTIONS]
 
     def binding_files(self) -> dict[str, bytes]:

@@ -15,7 +15,7 @@ from mcu_core.base.options import option
 from mcu_core.model.build_data import BuildData
 from mcu_core.model.targets import Board, Toolchain
 from mcu_core.stages.simulation import Simulator
-from mcu_simulators.firmware.bundle import Bundle, graph_tensors
+from mcu_simulators.firmware.bundle import Bundle, core_of, graph_tensors, why_no_bundle
 from mcu_simulators.firmware.cmsis_nn import Library, find_cmsis_nn
 from mcu_simulators.firmware.platforms import BoardPlatform
 from mcu_simulators.firmware.runner import FirmwareRunner
@@ -44,7 +44,7 @@ def install_hint(packages: Sequence[str]) -> str:
 
 def parts_of(build: BuildData) -> tuple[Bundle, Toolchain, Board]:
     """Of a build that `why_not` accepted."""
-    artifact, target = build.artifact("c"), build.target
+    artifact, target = build.artifact("c"), core_of(build)
     assert artifact and target.toolchain and target.board
     return Bundle(artifact), target.toolchain, target.board
 
@@ -63,10 +63,11 @@ class BoardSimulator(Simulator):
     def missing_emulator(self, build: BuildData, options: Any) -> str | None: ...
 
     def why_not(self, build: BuildData) -> str | None:
-        if build.artifact("c") is None:
-            return "it has no C bundle"
-        if build.target.toolchain is None or build.target.board is None:
-            return f"the target {build.target.name} has no emulated board"
+        if reason := why_no_bundle(build):
+            return reason
+        core = core_of(build)
+        if core.toolchain is None or core.board is None:
+            return f"the target {core.name} has no emulated board"
         return None
 
     def missing(self, build: BuildData, options: Any) -> str | None:

@@ -6,7 +6,7 @@
 
 enum command { INIT = 1, INVOKE, READ, RESUME };
 enum flag { MEASURE = 1, INTERRUPTS = 2 };
-enum reply { READY = 1, DONE, LAYER, FAILED, FAULT };
+enum reply { READY = 1, DONE, LAYER, FAILED, FAULT, NPU_JOB };
 
 #define GUARD_VALUE 0xC3
 #define STACK_PAINT 0x57AC57ACu
@@ -68,6 +68,18 @@ void harness_fault(const char *cause, uintptr_t pc, uintptr_t address)
     reply(FAULT, length, (uint64_t)(uint32_t)address << 32 | (uint32_t)pc);
     send(cause, length);
     link_exit();
+}
+
+void harness_npu_job(const void *payload, uint32_t payload_size, void *const regions[3],
+                     const size_t sizes[3])
+{
+    const uint32_t words[3] = {(uint32_t)sizes[0], (uint32_t)sizes[1], (uint32_t)sizes[2]};
+    reply(NPU_JOB, payload_size, 0);
+    send(words, sizeof words);
+    send(payload, payload_size);
+    send(regions[0], sizes[0]);
+    send(regions[1], sizes[1]);
+    receive(regions[1], sizes[1]);
 }
 
 static uint8_t *usable(const struct region *region) { return region->memory + GUARD_BYTES; }

@@ -25,6 +25,10 @@ struct binding {
 
 extern const struct binding harness_binding;
 
+/* Has the Python side run an NPU job. The regions are its weights, scratch and fast scratch. */
+void harness_npu_job(const void *payload, uint32_t payload_size, void *const regions[3],
+                     const size_t sizes[3]);
+
 /* The link is two named pipes in the working directory. Transfers return the bytes moved. */
 void link_open(const char *requests, const char *replies);
 size_t link_read(void *data, size_t size);

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mcu_core.base.errors import SimulationError
-from mcu_core.codegen.flash import stored_bytes
+from mcu_core.codegen.flash import DRIVER_LEFT_OUT, stored_bytes
 from mcu_core.model.targets import Board, Toolchain
 from mcu_simulators.firmware.bundle import Bundle, harness_files
 from mcu_simulators.firmware.cmsis_nn import Library
@@ -52,7 +52,7 @@ class HostPlatform(Platform):
 
     def image(self, bundle: Bundle, traced: bool) -> bytes:
         compiler = Compiler(self.compiler, self.flags)
-        harness = harness_files("harness.c", "hosted.c")
+        harness = harness_files(*bundle.harness_sources, "hosted.c")
         objects = [
             *compiler.with_flags("-DHARNESS_HOSTED").compile(harness),
             compiler.compile_one("binding.c", bundle.binding_files()),
@@ -83,7 +83,7 @@ class BoardPlatform(Platform):
 
     def image(self, bundle: Bundle, traced: bool) -> bytes:
         self._check_fit(bundle)
-        files = harness_files("harness.c", "semihosting.c")
+        files = harness_files(*bundle.harness_sources, "semihosting.c")
         files |= {f"board/{name}": text.encode() for name, text in self.board.files.items()}
         scripts = [data for name, data in files.items() if name.endswith(".ld")]
         if len(scripts) != 1:
@@ -105,7 +105,12 @@ class BoardPlatform(Platform):
     def model_image(self, bundle: Bundle) -> bytes:
         """The model linked alone, with only the support routines that it calls."""
         roots = [f"-Wl,--undefined={function}" for function in bundle.functions]
-        arguments = [*roots, f"-Wl,--entry={bundle.functions[-1]}", *self._link_arguments()]
+        arguments = [
+            *roots,
+            *DRIVER_LEFT_OUT,
+            f"-Wl,--entry={bundle.functions[-1]}",
+            *self._link_arguments(),
+        ]
         return self._native().link(self._model(bundle, traced=False), arguments)
 
     def flash_bytes(self, bundle: Bundle) -> int:

@@ -7,6 +7,9 @@ so any process, traced or not, can continue or repeat the work of another.
     INVOKE, state, inputs          LAYER after each layer if traced, then DONE, state, outputs
     READ, in answer to LAYER       those bytes of the arena or state
     RESUME, in answer to LAYER
+
+At any time in an inference, the firmware may send NPU_JOB with a payload, weights and scratch. The
+answer is the scratch after the job.
 """
 
 import struct
@@ -19,9 +22,10 @@ from mcu_core.base.errors import SimulationError
 from mcu_simulators.firmware.bundle import Bundle
 from mcu_simulators.firmware.elf import function_at
 from mcu_simulators.firmware.process import Process, Stopped
+from mcu_simulators.npu.errors import StreamError
 
 _Command = IntEnum("_Command", "INIT INVOKE READ RESUME")
-_Reply = IntEnum("_Reply", "READY DONE LAYER FAILED FAULT")
+_Reply = IntEnum("_Reply", "READY DONE LAYER FAILED FAULT NPU_JOB")
 _START_SECONDS = 60.0
 
 
@@ -93,7 +97,10 @@ class Firmware:
         self._send(_Command.INVOKE, request.flags, request.poison)
         self._process.send(request.state + request.inputs)
         while True:
-            kind, small, large = self._reply(_Reply.LAYER, _Reply.DONE)
+            kind, small, large = self._reply(_Reply.LAYER, _Reply.DONE, _Reply.NPU_JOB)
+            if kind == _Reply.NPU_JOB:
+                self._run_npu_job(small)
+                continue
             if kind == _Reply.DONE:
                 break
             if small != self.next_layer or small >= len(self._bundle.layout.layers):
@@ -108,6 +115,16 @@ class Firmware:
         result.state = self._process.receive(len(request.state))
         result.outputs = [self._process.receive(s.nbytes) for s in self._bundle.artifact.outputs]
         return result
+
+    def _run_npu_job(self, payload_bytes: int) -> None:
+        *sizes, fast_bytes = struct.unpack("<3I", self._process.receive(12))
+        payload, weights, scratch = map(self._process.receive, (payload_bytes, *sizes))
+        try:
+            result = self._bundle.npu.run(payload, weights, scratch, fast_bytes)
+        except StreamError as error:
+            raise Stopped(f"stopped the NPU ({error})") from None
+        self._process.allow(self._timeout)
+        self._process.send(result)
 
     def _capture(self, result: Result) -> None:
         for part in self._bundle.layout.layers[self.next_layer].outputs:

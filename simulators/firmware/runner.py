@@ -68,6 +68,10 @@ class FirmwareRunner(Runner):
         return {name: _join(bands, known.get(name)) for name, bands in result.captured.items()}
 
     def profile(self, inputs: Sequence[Array]) -> Profile:
+        return self.bundle.npu.add_to(self.profile_core(inputs))
+
+    def profile_core(self, inputs: Sequence[Array]) -> Profile:
+        """With one entry for each layer of the bundle."""
         request, layout = self.request(inputs, Flag.MEASURE), self.bundle.layout
         result = self._run(request, traced=False)
         counted = self.platform.counts_instructions

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mcu_core.base.arrays import Array
-from mcu_simulators.npu.blob import parse_blob
+from mcu_simulators.npu.blob import Blob, parse_blob
 from mcu_simulators.npu.commands import parse_stream
 from mcu_simulators.npu.decoder import decode, describe
 from mcu_simulators.npu.dma import run_transfer
 from mcu_simulators.npu.engine import Engine
 from mcu_simulators.npu.errors import StreamError
-from mcu_simulators.npu.memory import FAST_SCRATCH, INTERNAL, SCRATCH, Memory
+from mcu_simulators.npu.memory import FAST_SCRATCH, INTERNAL, SCRATCH, Memory, Span
 from mcu_simulators.npu.operations import Branch, Kernel, Stop, Transfer
 
 _MOST_BRANCHES = 100_000
@@ -23,8 +23,8 @@ class Machine:
     The delegate does not say how much fast scratch it uses, so the caller does.
     """
 
-    def __init__(self, delegate: bytes, fast_scratch_bytes: int = 0) -> None:
-        self._blob = parse_blob(delegate)
+    def __init__(self, delegate: bytes | Blob, fast_scratch_bytes: int = 0) -> None:
+        self._blob = delegate if isinstance(delegate, Blob) else parse_blob(delegate)
         stream = parse_stream(self._blob.commands)
         self.npu = stream.npu
         self._steps = decode(stream)
@@ -57,6 +57,15 @@ class Machine:
             with _blame(f"the copy of output {index}"):
                 results.append(port.copy_out(self._memory, *outputs[index]))
         return results
+
+    def run_on(self, scratch: bytes) -> bytes:
+        """Runs as the driver has it: on scratch that already holds the inputs. Returns that."""
+        self._memory.forget()
+        self._engine.forget()
+        whole = Span(SCRATCH, 0, len(scratch))
+        self._memory.write(whole, scratch)
+        self._execute()
+        return self._memory.flat(whole).values.tobytes()
 
     def _execute(self) -> None:
         index = branches = 0

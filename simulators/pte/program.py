@@ -251,11 +251,12 @@ def _instructions(
                 arguments = tuple(values[index] for index in step.args)
                 instructions.append(CallKernel(operators[step.op_index], arguments))
             case "DelegateCall":
+                delegate = delegates[step.delegate_index]
                 split = len(slots) - 1
                 while split and not is_input(slots[split - 1], position):
                     split -= 1
+                split = int(delegate.compile_specs.get("input_count", split))
                 count = sum(isinstance(earlier, CallDelegate) for earlier in instructions)
-                delegate = delegates[step.delegate_index]
                 instructions.append(
                     CallDelegate(count, delegate, tuple(slots[:split]), tuple(slots[split:]))
                 )

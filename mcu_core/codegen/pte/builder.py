@@ -58,7 +58,7 @@ class Dtype:
 class OptionalTensors:
     """An argument of type `Tensor?[]`."""
 
-    items: tuple[Value, ...]
+    items: tuple[Value | None, ...]
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def _tensors(arguments: Sequence[Any]) -> Iterator[Value]:
         if isinstance(argument, Value):
             yield argument
         elif isinstance(argument, OptionalTensors):
-            yield from argument.items
+            yield from filter(None, argument.items)
         elif isinstance(argument, tuple):
             yield from _tensors(argument)
 
@@ -157,12 +157,16 @@ class _Tables:
                 return schema.Int(int(argument))
             case float():
                 return schema.Double(float(argument))
+            case str():
+                return schema.String(argument)
             case Dtype():
                 return schema.Int(_SCALAR_TYPES[argument.name])
             case Value():
                 return self._tensor(argument)
             case OptionalTensors():
-                return schema.OptionalTensorList(list(map(self.index, argument.items)))
+                return schema.OptionalTensorList(
+                    [self.index(x) if x else -1 for x in argument.items]
+                )
             case (Value(), *_):
                 return schema.TensorList(list(map(self.index, argument)))
         return schema.IntList(list(map(self.index, argument)))

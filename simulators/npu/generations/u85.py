@@ -1,7 +1,7 @@
 """Ethos-U85."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -165,7 +165,8 @@ class U85(Npu):
             return Scale()
         scale = _scale(registers, "OFM")
         if registers.choice("OFM_PRECISION", "scale") == "global":
-            return scale
+            shift_only = mode == "mul" and registers.number("IFM_PRECISION", "bits") == 32
+            return replace(scale, multiplier=1) if shift_only else scale
         bias_bits = registers.number("ACC_FORMAT", "bits")
         spans = (registers.stream("SCALE", 0),)
         return EncodedScales(
