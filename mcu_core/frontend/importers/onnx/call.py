@@ -83,6 +83,13 @@ class Quantized:
         return b.cast(b.call(aten.add.Tensor, steps, self.zero_point), self.dtype)
 
 
+class DynamicallyQuantized(Quantized):
+    """A device cannot choose a scale on each call. The values stay real, and are calibrated."""
+
+    def steps(self, b: Builder) -> Any:
+        raise UnsupportedNodeError("it reads the integers of a DynamicQuantizeLinear")
+
+
 class BoundedBuilder(Builder):
     """Refuses a broadcast whose result would be too large, before it is computed."""
 

@@ -20,6 +20,7 @@ from mcu_core.frontend.importers.onnx.call import (
     BoundedBuilder,
     Call,
     Converter,
+    DynamicallyQuantized,
     NotConstantError,
     Quantized,
     UnsupportedNodeError,
@@ -61,6 +62,8 @@ class GraphConverter:
         """The model's outputs. Raises one ModelError that lists every unsupported node."""
         scope = _Scope(ChainMap(), self._file.opsets)
         outputs = self._graph(self._file.model.graph, inputs, scope)
+        if any(isinstance(value, DynamicallyQuantized) for value in outputs):
+            self._problems.append("DynamicQuantizeLinear: its integers are an output")
         if self._problems:
             listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(self._problems))
             raise ModelError(

@@ -15,7 +15,8 @@ from mcu_core.frontend.eager import isolated
 from mcu_core.frontend.importers.onnx.call import BoundedBuilder
 from mcu_core.frontend.importers.onnx.converter import GraphConverter
 from mcu_core.frontend.importers.onnx.inputs import settle_inputs
-from mcu_core.frontend.importers.onnx.patterns import fuse_layer_norms
+from mcu_core.frontend.importers.onnx.layer_norms import fuse_layer_norms
+from mcu_core.frontend.importers.onnx.one_versus_rest import fuse_shares
 from mcu_core.frontend.importers.onnx.reading import ModelFile
 from mcu_core.fx.builder import arguments_of, dtype_of, set_source, shape_of
 from mcu_core.fx.folding import fold_affine
@@ -43,6 +44,7 @@ def load_program(source: Path | onnx.ModelProto, request: ImportRequest) -> Floa
 
         b.set_outputs(results)
         fuse_layer_norms(b)
+        fuse_shares(b)
         b.remove_dead_code()
         fold_affine(b)
         orders = [tuple(range(len(shape_of(result)))) for result in results]

@@ -11,7 +11,7 @@ from mcu_core.fx.builder import dtype_of, shape_of
 
 # These have no converter, since the standard's definition by simpler operators serves as well.
 _EXPANDED = {
-    *("AffineGrid", "BlackmanWindow", "CenterCropPad", "HammingWindow", "HannWindow"),
+    *("BlackmanWindow", "CenterCropPad", "HammingWindow", "HannWindow"),
     *("MeanVarianceNormalization", "RotaryEmbedding"),
 }
 

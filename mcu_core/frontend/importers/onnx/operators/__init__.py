@@ -15,11 +15,12 @@ from mcu_core.frontend.importers.onnx.operators import (
     recurrent,
     reductions,
     resizing,
+    spectra,
 )
 
 _FAMILIES = (
     *(classical, constants, control, elementwise, indexing, layers, movement, normalization),
-    *(pooling, quantized, recurrent, reductions, resizing),
+    *(pooling, quantized, recurrent, reductions, resizing, spectra),
 )
 CONVERTERS: dict[str, Converter] = {
     name: converter for family in _FAMILIES for name, converter in family.converters.items()

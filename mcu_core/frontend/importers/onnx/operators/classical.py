@@ -10,7 +10,7 @@ from mcu_core.frontend.importers.onnx.call import Call, Converters, Labels, Unsu
 from mcu_core.frontend.importers.onnx.operators.elementwise import add, multiply
 from mcu_core.frontend.importers.onnx.operators.indexing import gather
 from mcu_core.frontend.importers.onnx.operators.normalization import normalize, softmax
-from mcu_core.fx.builder import Operand, aten, rank_of, shape_of
+from mcu_core.fx.builder import Operand, aten, name_of, rank_of, shape_of
 
 converters = Converters()
 
@@ -45,8 +45,12 @@ def _normalizer(call: Call, x: Operand) -> Any:
     b, x = call.b, _floats(call, x)
     if call["norm"] == "MAX":
         return b.call(aten.div.Tensor, x, b.call(aten.amax.default, x, [-1], True))
-    is_softmax = getattr(x, "target", None) is aten.softmax.int and x.args[1] == rank_of(x) - 1
-    return x if is_softmax and call["norm"] == "L1" else normalize(b, x, -1, call["norm"])
+    if call["norm"] == "L1" and name_of(x) == "softmax" and x.args[1] == rank_of(x) - 1:
+        return x
+    if call["norm"] == "L1" and name_of(x) == "sigmoid":
+        # The same shares, without dividing by a sum that may be tiny.
+        return softmax(b, b.call(aten.log_sigmoid.default, x.args[0]), -1)
+    return normalize(b, x, -1, call["norm"])
 
 
 @converters.on("FeatureVectorizer", _DOMAIN)

@@ -25,7 +25,6 @@ _DIRECT = {name: getattr(aten, name.lower()).default for name in _SAME_NAME.spli
     "And": aten.logical_and.default,
     "Or": aten.logical_or.default,
     "Xor": aten.logical_xor.default,
-    "BitwiseNot": aten.bitwise_not.default,
     "BitwiseAnd": aten.bitwise_and.Tensor,
     "BitwiseOr": aten.bitwise_or.Tensor,
     "BitwiseXor": aten.bitwise_xor.Tensor,

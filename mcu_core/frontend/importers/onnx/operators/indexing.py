@@ -124,6 +124,18 @@ def _scatter_elements(call: Call, x: Operand, indices: Operand, updates: Operand
     return _scatter(call, x, columns, updates)
 
 
+@converters.on("TensorScatter")
+def _write_cache(call: Call, cache: Operand, update: Operand, starts: Any = None) -> Any:
+    b, axis = call.b, axis_of(call["axis"], rank_of(cache))
+    outer = shape_of(update)[: axis + 1]
+    columns: list[Any] = [_positions(outer, each) for each in range(axis + 1)]
+    if starts is not None:
+        columns[axis] = b.add(b.reshape(starts, (-1,) + (1,) * axis), columns[axis])
+    if call["mode"] == "circular":
+        columns[axis] = b.call(aten.remainder.Scalar, columns[axis], shape_of(cache)[axis])
+    return _scatter(call, cache, columns, update)
+
+
 @converters.on("Compress", moves=True)
 def _compress(call: Call, x: Operand, condition: Operand) -> Any:
     kept = constant(condition, "condition").nonzero().flatten()

@@ -12,6 +12,7 @@ from mcu_core.frontend.importers.onnx.call import (
     BoundedBuilder,
     Call,
     Converters,
+    UnsupportedNodeError,
     axis_of,
     broadcast,
     constant,
@@ -183,6 +184,8 @@ def _reverse_sequences(call: Call, x: Operand, lengths: Operand) -> Any:
 @converters.on("Col2Im")
 def _fold(call: Call, x: Operand, image: Operand, block: Operand) -> Any:
     size, pads = integers(image, "image shape"), call.get("pads", [0] * 4)
+    if len(size) != 2:
+        raise UnsupportedNodeError("its image has other than two spatial axes")
     padded = [n + before + after for n, before, after in zip(size, pads[:2], pads[2:], strict=True)]
     kernel = integers(block, "block shape")
     require_small([shape_of(x)[0], shape_of(x)[1] // math.prod(kernel), *padded])

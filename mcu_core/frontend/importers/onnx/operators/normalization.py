@@ -90,9 +90,16 @@ def _layer_norm(call: Call, x: Operand, weight: Operand, bias: Any = None) -> An
     b, row = call.b, shape_of(x)[axis_of(call["axis"], rank_of(x)) :]
     if all(p is None or (isinstance(p, Tensor) and p.dim() <= len(row)) for p in (weight, bias)):
         parameters = (None if p is None else b.expand(p, row) for p in (weight, bias))
-        return b.call(aten.layer_norm.default, x, row, *parameters, call["epsilon"])
-    scaled = b.mul(b.call(aten.layer_norm.default, x, row, None, None, call["epsilon"]), weight)
-    return scaled if bias is None else b.add(scaled, bias)
+        result = b.call(aten.layer_norm.default, x, row, *parameters, call["epsilon"])
+    else:
+        result = b.mul(b.call(aten.layer_norm.default, x, row, None, None, call["epsilon"]), weight)
+        result = result if bias is None else b.add(result, bias)
+    if call.output_count == 1:
+        return result
+    axes = list(range(-len(row), 0))
+    variance = b.call(aten.var.dim, x, axes, False, True)
+    inverse_deviation = b.call(aten.rsqrt.default, b.add(variance, call["epsilon"]))
+    return result, b.call(aten.mean.dim, x, axes, True), inverse_deviation
 
 
 @converters.on("RMSNormalization")

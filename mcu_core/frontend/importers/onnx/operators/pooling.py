@@ -86,14 +86,12 @@ def _window_sums(b: BoundedBuilder, x: Operand, windows: Sequence[Window]) -> An
 @converters.on("AveragePool")
 def average_pool(call: Call, x: Operand) -> Any:
     b, windows = call.b, sliding_windows(call, shape_of(x), call["kernel_shape"])
+    counts = [w.count for w in windows]
     if call["count_include_pad"]:
         x = pad_constant(b, x, [(w.before, w.after) for w in windows])
-        counts = [w.count for w in windows]
         windows = [
             replace(w, length=w.length + w.before + w.after, before=0, after=0) for w in windows
         ]
-    else:
-        counts = [w.count for w in windows]
     is_dense = all(w.dilation == 1 for w in windows)
     if not is_dense or (result := _torch_pool(b, x, windows, largest=False)) is None:
         divisors = torch.ones(())

@@ -15,6 +15,7 @@ from mcu_core.frontend.importers.onnx.call import (
     Call,
     Convert,
     Converters,
+    DynamicallyQuantized,
     Quantized,
     UnsupportedNodeError,
     axis_of,
@@ -23,7 +24,7 @@ from mcu_core.frontend.importers.onnx.call import (
 from mcu_core.frontend.importers.onnx.operators import elementwise, layers, normalization, pooling
 from mcu_core.frontend.importers.onnx.operators.movement import concatenate
 from mcu_core.frontend.importers.onnx.reading import DTYPES, type_name
-from mcu_core.fx.builder import Operand, aten, rank_of
+from mcu_core.fx.builder import Operand, aten, dtype_of
 
 converters = Converters()
 
@@ -44,7 +45,7 @@ _LIMITS: dict[int, tuple[int, int]] = {
 def _parameters(call: Call, x: Any, scale: Any, zero_point: Any, axis: int) -> list[Tensor]:
     """The scale and zero point, shaped to broadcast against `x`."""
     scale = constant(scale, "scale")
-    if not bool(((scale > 0) & scale.isfinite()).all()) and not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) and not bool(((scale > 1e-30) & (scale < 1e30)).all()):
         raise ValueError("its scale is not a positive number")
     zero_point = torch.zeros(()) if zero_point is None else constant(zero_point, "zero point")
     shaped = []
@@ -68,9 +69,8 @@ def _real(call: Call, x: Any, scale: Any, zero_point: Any = None, axis: int = 0)
         return ((x.double() - zeros) * scales).float()
     if not isinstance(x, Quantized):
         real = b.mul(b.sub(b.cast(x, torch.float32), float(zeros)), float(scales))
-        is_narrow = x.meta["val"].dtype in (torch.int8, torch.uint8, torch.int16)
-        kind = _element_type(x.meta["val"].dtype) if is_narrow else None
-        return _quantized(call, real, scales, zeros, kind).real if kind else real
+        kind = _element_type(dtype_of(x))
+        return _quantized(call, real, scales, zeros, kind).real if kind in _LIMITS else real
     if (x.scale, x.zero_point) == (float(scales), int(zeros)):
         return x.real
     return _real(call, x.steps(b), scales, zeros)
@@ -89,6 +89,8 @@ def _quantized(
     scales, zeros = _parameters(call, x, scale, zero_point, axis)
     if isinstance(x, Tensor):
         return ((x / scales).round() + zeros).clamp(low, high).to(dtype)
+    if not low <= int(zeros) <= high:
+        raise ValueError("its zero point is outside the range of its type")
     grid = (float(scales), int(zeros), low, high, dtype)
     steps = call.b.call(_pt2e.quantize_per_tensor.default, x, *grid)
     real = call.b.call(_pt2e.dequantize_per_tensor.default, steps, *grid)
@@ -115,7 +117,7 @@ def _dequantize(call: Call, x: Any, scale: Operand, zero_point: Any = None) -> A
 def _result(call: Call, real: Operand, like: Any, scale: Operand, zero_point: Any = None) -> Any:
     """Without a zero point, a result has the type of the input `like`."""
     typed = like if zero_point is None else zero_point
-    dtype = typed.dtype if isinstance(typed, Tensor | Quantized) else typed.meta["val"].dtype
+    dtype = typed.dtype if isinstance(typed, Tensor | Quantized) else dtype_of(typed)
     return _quantized(call, real, scale, zero_point, _element_type(dtype))
 
 
@@ -188,26 +190,22 @@ def _where(call: Call, condition: Operand, *inputs: Any) -> Any:
 
 @converters.on("DynamicQuantizeLinear")
 def _quantize_dynamically(call: Call, x: Operand) -> Any:
-    """A device cannot choose a scale on each call. The values stay real, and are calibrated."""
-    return x, torch.tensor(1.0), torch.tensor(0, dtype=torch.uint8)
+    scale, zero_point = torch.tensor(1.0), torch.tensor(0, dtype=torch.uint8)
+    return DynamicallyQuantized(x, 1.0, 0, torch.uint8), scale, zero_point
 
 
-def _centred(call: Call, x: Operand, zero_point: Any, axis: int) -> Any:
-    if isinstance(x, Tensor):
-        return _real(call, x, torch.tensor(1.0), zero_point, axis)
-    _, zeros = _parameters(call, x, torch.tensor(1.0), zero_point, axis)
-    return elementwise.add(call, call.b.cast(x, torch.float32), -zeros)
+def _centred(call: Call, x: Any, zero_point: Any, axis: int) -> Any:
+    return _real(call, x, torch.tensor(1.0), zero_point, axis)
 
 
-@converters.on("MatMulInteger")
+@converters.on("MatMulInteger", reads_quantized=True)
 def _integer_matmul(call: Call, left: Operand, right: Operand, *zero_points: Any) -> Any:
     """The sums stay in float, since a cast and a scale always follow."""
     first, second = (*zero_points, None, None)[:2]
-    rows = max(rank_of(left) - 2, 0)
-    return layers.matmul(call, _centred(call, left, first, rows), _centred(call, right, second, -1))
+    return layers.matmul(call, _centred(call, left, first, -2), _centred(call, right, second, -1))
 
 
-@converters.on("ConvInteger")
+@converters.on("ConvInteger", reads_quantized=True)
 def _integer_convolution(call: Call, x: Operand, weight: Operand, *zero_points: Any) -> Any:
     first, second = (*zero_points, None, None)[:2]
     return layers.convolution(call, _centred(call, x, first, 0), _centred(call, weight, second, 0))
