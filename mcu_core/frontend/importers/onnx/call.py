@@ -23,8 +23,8 @@ class UnsupportedNodeError(Exception):
 class NotConstantError(UnsupportedNodeError):
     """A value that must be known when compiling depends on the model's inputs."""
 
-    def __init__(self, what: str, value: Node) -> None:
-        super().__init__(f"its {what} must not depend on the model's inputs")
+    def __init__(self, what: str, value: Node, why: str = "") -> None:
+        super().__init__(f"its {what} must not depend on the model's inputs{why}")
         self.value = value
 
 
@@ -158,8 +158,9 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
 class Call:
     """`call["name"]` is an attribute, with the opset's default, or None if it has neither.
 
-    `run(graph, inputs)` converts a subgraph. `stored_types` has the ONNX element type of each
-    input that is stored in the file, since torch lacks some, and 0 for the others.
+    `stored_types` has the ONNX element type of each input that is stored in the file, since torch
+    lacks some, and 0 for the others. `captured` has what the node and its subgraphs read, by name.
+    `run(graph, inputs, replaced)` converts a subgraph, with other values for some of those.
     """
 
     b: BoundedBuilder
@@ -167,7 +168,8 @@ class Call:
     attributes: Mapping[str, Any]
     output_count: int
     stored_types: Sequence[int]
-    run: Callable[[Any, Sequence[Any]], list[Any]]
+    captured: Mapping[str, Any]
+    run: Callable[..., list[Any]]
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes.get(name)

@@ -210,9 +210,9 @@ class GraphConverter:
 
         origin = Origin("", (_label(node, scope),), node.op_type)
 
-        def run(graph: GraphProto, arguments: Sequence[Any]) -> list[Any]:
+        def run(graph: GraphProto, arguments: Sequence[Any], replaced: Any = ()) -> list[Any]:
             named = dict(zip((value.name for value in graph.input), arguments, strict=True))
-            results = self._graph(graph, named, scope)
+            results = self._graph(graph, dict(replaced) | named, scope)
             self._b.origin = origin
             if any(result is _UNKNOWN for result in results):
                 raise ValueError("a subgraph has unsupported operators")
@@ -224,6 +224,7 @@ class GraphConverter:
             {name: self._attribute(attribute) for name, attribute in attributes.items()},
             len(node.output),
             [self._stored_types.get(name, 0) for name in node.input],
+            {name: self._value(name, scope) for name in names_read(node)},
             run,
         )
         self._b.origin = origin

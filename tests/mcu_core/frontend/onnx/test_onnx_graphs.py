@@ -8,7 +8,14 @@ from onnx import TensorProto, helper
 
 import mcu_core as mcu
 from mcu_core.cli import run_command
-from tests.support.onnx_models import Net, assert_float_matches, expected, weights, x
+from tests.support.onnx_models import (
+    Net,
+    assert_float_matches,
+    expected,
+    integer_errors,
+    weights,
+    x,
+)
 from tests.support.stages import distance, results
 
 
@@ -108,6 +115,38 @@ def test_the_example_may_leave_out_state_and_constants():
         for sound in sounds:
             memory = sound + 0.5 * memory
             np.testing.assert_allclose(runner.run(sound), np.tanh(memory), atol=0.05)
+
+
+def test_a_branch_on_the_data_runs_only_the_side_that_is_taken():
+    net = Net()
+    source = net.Relu(net.Gemm(x(1, 6), weights(6, 4)))
+    loud = net.Greater(net.ReduceMean("x0", keepdims=0), 0.0)
+    sides = {"then_branch": branch("Tanh", source, "a"), "else_branch": branch("Neg", source, "b")}
+    model = net.model(net.If(loud, **sides))
+    samples = [sample for sample in net.samples(40) if abs(sample[0].mean()) > 0.05]
+    assert assert_float_matches(model, samples).operator_counts()["branch_input"] == 2
+    assert max(integer_errors(model, samples, samples)) < 0.03
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_suppression_gives_onnxruntimes_boxes_and_then_padding(centred):
+    net = Net()
+    boxes = net.input(x(1, 6, 4, low=0, high=9))
+    rows = net.NonMaxSuppression(boxes, x(1, 2, 6), [4], [0.3], [0.1], center_point_box=centred)
+    model = net.model(rows, net.Gather(boxes, net.Gather(rows, 2, axis=1), axis=1))
+    corners = [[1, 1, 4, 4], [1, 1, 4, 5], [6, 6, 8, 8], [5, 1, 7, 2], [6, 6, 8, 9], [1, 8, 2, 9]]
+    rng, levels = np.random.default_rng(0), np.linspace(-1, 1.5, 12, dtype=np.float32)
+    samples = [(np.float32([corners]), rng.permutation(levels).reshape(1, 2, 6)) for _ in range(16)]
+    with pytest.warns(mcu.McuWarning, match="always gives 8 rows"):
+        build = mcu.compile(model, samples[0], "cortex-m4", samples)
+    for sample in samples:
+        (wanted,), (wanted_boxes,) = expected(model, [sample])
+        got, got_boxes = map(np.asarray, build.run(*sample, simulator="reference"))
+        np.testing.assert_array_equal(
+            got, np.pad(wanted, [(0, 8 - len(wanted)), (0, 0)], constant_values=-1)
+        )
+        padding = [(0, 0), (0, 8 - len(wanted)), (0, 0)]
+        np.testing.assert_allclose(got_boxes, np.pad(wanted_boxes, padding), atol=0.05)
 
 
 def loop_body():

@@ -12,6 +12,7 @@ from mcu_core.frontend.importers.onnx.operators import (
     normalization,
     pooling,
     quantized,
+    ranking,
     recurrent,
     reductions,
     resizing,
@@ -20,7 +21,7 @@ from mcu_core.frontend.importers.onnx.operators import (
 
 _FAMILIES = (
     *(classical, constants, control, elementwise, indexing, layers, movement, normalization),
-    *(pooling, quantized, recurrent, reductions, resizing, spectra),
+    *(pooling, quantized, ranking, recurrent, reductions, resizing, spectra),
 )
 CONVERTERS: dict[str, Converter] = {
     name: converter for family in _FAMILIES for name, converter in family.converters.items()

@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from mcu_core.base.errors import ModelError
+from mcu_core.frontend.branches import emit_cond
 from mcu_core.frontend.importers.onnx.call import (
     Call,
     Converters,
+    NotConstantError,
     UnsupportedNodeError,
     axis_of,
     constant,
@@ -22,8 +26,21 @@ converters = Converters()
 
 @converters.on("If")
 def _branch(call: Call, condition: Operand) -> Any:
-    taken = "then_branch" if constant(condition, "condition") else "else_branch"
-    return tuple(call.run(call[taken], ()))
+    """A condition that is computed on the device needs branches with results of one shape."""
+    if isinstance(condition, Tensor):
+        return tuple(call.run(call["then_branch" if condition else "else_branch"], ()))
+    outer = {name: value for name, value in call.captured.items() if isinstance(value, Node)}
+
+    def side(graph: Any) -> Any:
+        return lambda *entered: call.run(graph, (), zip(outer, entered, strict=True))
+
+    sides = side(call["then_branch"]), side(call["else_branch"])
+    try:
+        return tuple(emit_cond(call.b, condition, *sides, list(outer.values())))
+    except ModelError as error:
+        cause = str(error).partition(". ")[0]
+        why = f", as the two branches cannot both be compiled ({cause})"
+        raise NotConstantError("condition", condition, why) from None
 
 
 @converters.on("Loop")

@@ -16,7 +16,9 @@ from mcu_core.frontend.importers.onnx.call import (
     constant,
     require_small,
 )
-from mcu_core.fx.builder import Operand, aten, dtype_of, rank_of, shape_of
+from mcu_core.frontend.importers.onnx.operators.ranking import is_padded
+from mcu_core.fx.builder import Operand, aten, dtype_of, is_float, rank_of, shape_of
+from mcu_core.fx.control import mcuflow
 
 converters = Converters()
 
@@ -35,7 +37,20 @@ def gather(b: BoundedBuilder, x: Operand, axis: int, indices: Operand) -> Any:
     if isinstance(indices, Tensor):
         return b.reshape(b.take(x, axis, _from_front(indices.flatten(), shape[axis])), result)
     places = indices if rank_of(indices) else b.reshape(indices, (1,))
-    return b.reshape(b.call(aten.index.Tensor, x, [*[None] * axis, places]), result)
+    taken = b.reshape(b.call(aten.index.Tensor, x, [*[None] * axis, places]), result)
+    return (
+        _without_padding(b, taken, indices, len(shape) - axis - 1) if is_padded(indices) else taken
+    )
+
+
+def _without_padding(b: BoundedBuilder, taken: Operand, indices: Operand, trailing: int) -> Any:
+    """Blanks the rows that stand for no box: floats become 0, and integers -1."""
+    shape = (
+        (1,) * (rank_of(taken) - rank_of(indices) - trailing) + shape_of(indices) + (1,) * trailing
+    )
+    is_box = b.reshape(b.call(aten.ge.Scalar, indices, 0), shape)
+    blank = torch.full((1,) * len(shape), 0 if is_float(taken) else -1).to(dtype_of(taken))
+    return b.call(mcuflow.select.default, is_box, taken, blank)
 
 
 @converters.on("Gather", moves=True)
@@ -68,7 +83,10 @@ def _gather_nd(call: Call, x: Operand, indices: Operand) -> Any:
     columns = [_positions(outer, axis) for axis in range(batch_axes)] + _columns(call.b, indices)
     if len(columns) == 1:
         return gather(call.b, x, 0, columns[0])
-    return call.b.call(aten.index.Tensor, x, columns)
+    taken = call.b.call(aten.index.Tensor, x, columns)
+    if is_padded(indices):
+        return _without_padding(call.b, taken, columns[-1], rank_of(x) - len(columns))
+    return taken
 
 
 def _as_box(places: Tensor) -> list[range] | None:

@@ -95,17 +95,6 @@ converters.on("ArgMax")(lambda call, x: _index_of_extreme(call, aten.argmax.defa
 converters.on("ArgMin")(lambda call, x: _index_of_extreme(call, aten.argmin.default, x))
 
 
-@converters.on("TopK")
-def _top_k(call: Call, x: Operand, count: Any = None) -> Any:
-    k = call["k"] if count is None else int(constant(count, "k"))
-    axis, largest = axis_of(call["axis"], rank_of(x)), bool(call.get("largest", 1))
-    if isinstance(x, Tensor):  # of equal values, the first comes first
-        return tuple(
-            y.narrow(axis, 0, k) for y in x.sort(dim=axis, descending=largest, stable=True)
-        )
-    return tuple(call.b.call(aten.topk.default, x, k, axis, largest))
-
-
 @converters.on("CumSum")
 def _cumulative_sum(call: Call, x: Operand, given: Operand) -> Any:
     b, axis = call.b, axis_of(int(constant(given, "axis")), rank_of(x))
