@@ -7,7 +7,7 @@ Stages and simulators see only physical arrays.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -83,6 +83,9 @@ class TensorSpec:
     halves_away: bool = False
     # For an output: whether its lowest and its highest step may stand for values beyond them.
     clips: tuple[bool, bool] = (False, False)
+    # For an input: how its calibration files were read, which later data files follow.
+    preprocess: str | None = field(default=None, compare=False)
+    sample_rate: int | None = field(default=None, compare=False)
 
     @property
     def physical_shape(self) -> Shape:
