@@ -40,9 +40,9 @@ class CycleRunner(FirmwareRunner):
         super().__init__(*arguments)
         self.timing, self.objdump, self.clock_mhz = timing, objdump, clock_mhz
 
-    def profile(self, inputs: Sequence[Array]) -> Profile:
+    def profile_core(self, inputs: Sequence[Array]) -> Profile:
         request = self.request(inputs)  # before the inference changes the state
-        profile = super().profile(inputs)
+        profile = super().profile_core(inputs)
         if not shutil.which(self.objdump[0]):
             note = f"Cycles are not estimated, because {self.objdump[0]} is not on PATH."
             return replace(profile, notes=(*profile.notes, note))
