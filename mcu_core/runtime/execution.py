@@ -72,7 +72,9 @@ def promised_equal(build: Build, simulators: Sequence[str]) -> list[str]:
     known = registry().simulators
     groups: dict[str, list[str]] = {}
     for name in simulators:
-        oracle = known[name].oracle or name
+        oracle = name
+        while (earlier := known.get(known[oracle].oracle or "")) and not earlier.why_not(build):
+            oracle = earlier.name
         if oracle == "reference" and any(each.artifact == name for each in build.fallbacks):
             oracle = name
         groups.setdefault(oracle, []).append(name)
