@@ -35,6 +35,9 @@ def lower_chain(out: Emitter, chain: Chain, x: View, grid: Grid | None) -> View:
     casts_only = all(name_of(node) == "to" and dtype_of(node) in _WIDE for node in chain.members)
     if casts_only and not is_float(chain.source) and tensor.dtype in ("int16", "int32"):
         return x
+    if tensor.dtype == "int16" and not is_float(chain.source):
+        x = out.convert(x, INDEX)
+        tensor = x.tensor
     if tensor.dtype == "int32":
         points = np.arange(chain.source.meta[INDEX_BOUND])
     else:
