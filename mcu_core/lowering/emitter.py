@@ -78,7 +78,7 @@ class Emitter:
 
     def op_name(self, kind: str) -> str:
         """The module's path, with the kind unless that is what such a module is."""
-        path = re.sub(r"[^\w.]", "_", "".join(self.origin.modules[:1]), flags=re.ASCII)
+        path = re.sub(r"[^\w./:-]", "_", "".join(self.origin.modules[:1]), flags=re.ASCII)
         main = kind in ("conv2d", "depthwise_conv2d", "transpose_conv2d", "linear", "lstm", "gru")
         return path if main and path and not path[0].isdigit() else f"{path}.{kind}".lstrip(".")
 
