@@ -41,8 +41,8 @@ class Respelling(TorchFunctionMode):
             hand_over(args[0].copy_, args[1].clone())
             return None
         if func in (Tensor.copy_, torch.ops.aten.copy_.default) and isinstance(args[1], Tensor):
-            # Export fails if two buffers end up as the same input.
-            args = (args[0], args[1].clone(), *args[2:])
+            # Export fails if two buffers end up as the same input, and loses a change of dtype.
+            args = (args[0], args[1].to(args[0].dtype, copy=True), *args[2:])
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             return self._index(func, *args)
         elif func in (Tensor.narrow, torch.narrow) and len(args) == 4 and _is_computed(args[2]):

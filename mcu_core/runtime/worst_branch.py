@@ -6,6 +6,7 @@ from functools import cache
 from typing import TypeVar
 
 from mcu_core.base.errors import DataError
+from mcu_core.codegen.c_text import braces
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.model.build_data import BuildData
 from mcu_core.stages.simulation import Profile
@@ -57,8 +58,11 @@ def _forced(build: B, sides: tuple[bool, ...]) -> B:
     bundle = build.artifact("c")
     assert bundle is not None
     name = BundleLayout.of(bundle).name
-    table = "".join(rf"\{side:d}" for side in sides)
-    macro = f'#define {name.upper()}_BRANCH(index, condition) ((condition) = "{table}"[index])\n'
+    # The table is volatile, so that the compiler keeps the tests that the real code has.
+    macro = (
+        f"static const volatile char forced_sides[] = {braces(sides)};\n"
+        f"#define {name.upper()}_BRANCH(index, condition) ((condition) = forced_sides[index])\n"
+    )
     source = f"c/{name}.c"
     changed = replace(bundle, files={**bundle.files, source: macro.encode() + bundle.files[source]})
     return replace(build, artifacts=tuple(changed if x is bundle else x for x in build.artifacts))
