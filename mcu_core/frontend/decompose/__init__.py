@@ -1,6 +1,6 @@
 """Rewrites a float graph in the few operators that the integer graph has."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from torch.fx import Node
@@ -23,6 +23,7 @@ from mcu_core.frontend.decompose.indices import index_bounds
 from mcu_core.frontend.decompose.integers import is_exact
 from mcu_core.frontend.exporting import describe
 from mcu_core.fx.builder import example_of, name_of, set_source
+from mcu_core.fx.cleanup import Rule
 from mcu_core.fx.structure import INDEX_BOUND
 from mcu_core.stages.programs import FloatProgram
 from mcu_core.stages.registry import registry
@@ -38,14 +39,18 @@ class UnsupportedOperatorsError(ModelError):
     nodes: list[str]
 
 
-def decompose(program: FloatProgram, unfused: Collection[str] = ()) -> FloatProgram:
+def decompose(
+    program: FloatProgram,
+    unfused: Collection[str] = (),
+    more_rules: Mapping[str, Rule] | None = None,
+) -> FloatProgram:
     """Raises one ModelError that lists every operator without an integer form.
 
-    `unfused` names the operators whose `fuse` is left out.
+    `unfused` names the operators whose `fuse` is left out. `more_rules` go before the others.
     """
     for operator in registry().operators_by_name():
         program = operator.rewrite(program) if operator.rewrite else program
-    b = Decomposer(_RULES, elementwise.emit_elementwise)
+    b = Decomposer({**_RULES, **(more_rules or {})}, elementwise.emit_elementwise)
     graph = program.module.graph
     bounds = index_bounds(graph)
     inputs = []
