@@ -9,6 +9,7 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.plan.aliasing import part_offsets
+from mcu_core.codegen.pte import control
 from mcu_core.codegen.pte.builder import Builder, Value
 
 
@@ -109,4 +110,5 @@ EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], Non
     ir.Gather: _gather,
     ir.ReduceMax: _reduce_max,
     ir.Argmax: _argmax,
+    **control.EMITTERS,
 }

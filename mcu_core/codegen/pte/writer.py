@@ -9,8 +9,12 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.codegen.plan.aliasing import assign_views
 from mcu_core.codegen.plan.schedule import BlockPart
+from mcu_core.codegen.plan.updates import find_updates
 from mcu_core.codegen.pte.builder import Builder, Value
+from mcu_core.codegen.pte.control import only_if
 from mcu_core.codegen.pte.file import PteContents
+from mcu_core.ir.analysis.branches import guards
+from mcu_core.ir.ops.scatter import Scatter
 from mcu_core.model.memory_format import TensorSpec
 
 QUANTIZED = ("int8", "int16")
@@ -41,14 +45,19 @@ class PteWriter(ABC):
     def __init__(self, graph: ir.Graph, share_parts: bool) -> None:
         self.owners: list[tuple[str, tuple[str, ...]]] = []  # for each instruction
         self.builder = builder = Builder()
-        views = assign_views(graph, share_parts)
+        in_place, guarded = find_updates(graph), guards(graph)
+        graph = in_place.graph
+        scattered = {op.output for op in graph.ops if isinstance(op, Scatter)}
+        overwrites = {new: old for new, old in in_place.overwrites.items() if new in scattered}
+        views = assign_views(graph, share_parts, overwrites)
         self._values = {
             tensor: Value(view.block, tensor.shape or (1,), tensor.dtype, view.offset)
             for tensor, view in views.items()
         }
         self.inputs = list(map(self._input, graph.inputs, graph.input_specs))
         for op in graph.ops:
-            self._operator(op)
+            with only_if(builder, [(self._values[x], side) for x, side in guarded.get(op, ())]):
+                self._operator(op)
             self._own(op.name, op.origin.modules)
         outputs = list(map(self._output, graph.outputs, graph.output_specs))
         self._store_states(graph.states)
