@@ -156,7 +156,7 @@ def test_the_command_shows_the_distance_dumps_graphs_and_can_be_strict(
     assert [path.name for path in dumps[:3]] == [
         "00-start.txt",
         "01-expand.txt",
-        "02-dead-channels.txt",
+        "02-split-state.txt",
     ]
     assert dumps[0].read_text().count(" = linear(") == 2
 
