@@ -11,7 +11,7 @@ from mcu_core.codegen.plan.schedule import Schedule, Step
 from mcu_core.codegen.selection import Choice, Selector
 from mcu_core.ir import Op
 
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN = 12
 _BAND_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 
 
@@ -140,7 +140,8 @@ class Bander:
         if self._estimate(first, last, sizes[-1]).need <= limit:
             for size in sizes:
                 banding = self._estimate(first, last, size)
-                if banding.need <= limit and banding not in self._refused:
+                is_usable = banding not in self._refused and banding.chain.is_possible
+                if banding.need <= limit and is_usable:
                     yield banding
                     return
 

@@ -105,6 +105,10 @@ class Chain:
                     yield _Piece(index, done[index], end, base)
                     done[index] = end
 
+    @property
+    def is_possible(self) -> bool:
+        return all(self.members[x.member].rows.fits(x.first, x.end) for x in self._pieces())
+
     def step(self, cut: Cutter) -> Step:
         pieces = list(self._pieces())
         lines, name = self._line_buffers(pieces), self.members[-1].call.name
@@ -130,8 +134,8 @@ class Chain:
     ) -> Call:
         whole, rows = self.members[piece.member].call, self.members[piece.member].rows
         inputs = tuple(
-            window.rows(view, *reach.span(piece.first, piece.end), reach.row_bytes)
-            for view, reach in zip(whole.inputs, rows.reaches, strict=True)
+            window.rows(view, *reach.span(piece.first, piece.end), rows.input_row_bytes(index))
+            for index, (view, reach) in enumerate(zip(whole.inputs, rows.reaches, strict=True))
         )
         result = whole.outputs[0]
         slide = window.slide(result, piece.base, piece.first, rows.row_bytes)

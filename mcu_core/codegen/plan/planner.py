@@ -16,6 +16,7 @@ from mcu_core.codegen.plan.schedule import (
     align,
 )
 from mcu_core.codegen.plan.steps import schedule_graph
+from mcu_core.codegen.plan.transposing import with_split_transpose
 from mcu_core.codegen.selection import Selector
 from mcu_core.ir import Concat, Graph, Slice
 
@@ -59,6 +60,20 @@ class Planner:
 
     def plan(self, ram: int | None = None) -> Plan:
         """The usual plan if it fits `ram`, or else a cheap one that does, or else the smallest."""
+        plan = self._plan_as_given(ram)
+        schedule = plan.schedule
+        if not schedule.steps or plan.arena_bytes < 2 * _LEAST_SAVING:
+            return plan
+        peak = schedule.steps[schedule.needs.index(max(schedule.needs))]
+        split = with_split_transpose(self.graph, peak.calls[0].op)
+        if split is None:
+            return plan
+        other = Planner(split, self.selector)._plan_as_given(ram)
+        if ram is not None and plan.ram_bytes > ram:
+            return min(plan, other, key=lambda each: each.ram_bytes)
+        return other if _is_worthwhile(plan.arena_bytes, other.arena_bytes) else plan
+
+    def _plan_as_given(self, ram: int | None) -> Plan:
         smallest = self._usual
         if ram is None or smallest.ram_bytes <= ram:
             return smallest

@@ -8,28 +8,7 @@ from dataclasses import dataclass, replace
 
 from mcu_core import ir
 from mcu_core.ir import Op, Tensor, Window
-
-_WINDOWED = (ir.Conv2d, ir.DepthwiseConv2d, ir.Pool)
-
-
-@dataclass(frozen=True)
-class Reach:
-    """Output row `y` reads `extent` rows of an input, from `y * stride - padding`."""
-
-    rows: int
-    row_bytes: int
-    stride: int = 1
-    extent: int = 1
-    padding: int = 0
-
-    def unclipped(self, first: int, end: int) -> tuple[int, int]:
-        start = first * self.stride - self.padding
-        return start, start + (end - 1 - first) * self.stride + self.extent
-
-    def span(self, first: int, end: int) -> tuple[int, int]:
-        """The rows that the output rows from `first` to before `end` read."""
-        start, stop = self.unclipped(first, end)
-        return max(start, 0), min(stop, self.rows)
+from mcu_core.ir.analysis.rows import Reach, sliding_window, with_window
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,29 +23,10 @@ class RowDependence:
     def of(cls, op: Op) -> "RowDependence | None":
         shape = op.output.shape
         axis = next((axis for axis, size in enumerate(shape[:-1]) if size > 1), None)
-        window = _window_of(op)
-        if axis is None or (window is None and not op.row_by_row):
+        if axis is None or not (_window_of(op) or _keeps_rows(op, axis)):
             return None
-        if isinstance(op, ir.Concat) and op.axis % len(shape) <= axis:
-            return None
-        reaches = []
-        for index, tensor in enumerate(op.inputs):
-            if len(tensor.shape) != len(shape) or any(size > 1 for size in tensor.shape[:axis]):
-                return None
-            rows = tensor.shape[axis]
-            reach = Reach(rows, tensor.nbytes // rows)
-            if window is not None and index == 0 and axis > 0:
-                side = axis - 1
-                extent, (before, after) = window.extent[side], window.padding[2 * side :][:2]
-                if max(before, after) >= extent:
-                    return None  # a band could see nothing but padding
-                reach = replace(reach, stride=window.stride[side], extent=extent, padding=before)
-            elif rows == 1:
-                reach = replace(reach, stride=0)  # broadcast
-            elif rows != shape[axis]:
-                return None
-            reaches.append(reach)
-        return cls(op, axis, tuple(reaches))
+        reaches = [_reach(op, index, axis) for index in range(len(op.inputs))]
+        return cls(op, axis, tuple(filter(None, reaches))) if all(reaches) else None
 
     @property
     def count(self) -> int:
@@ -76,10 +36,17 @@ class RowDependence:
     def row_bytes(self) -> int:
         return self.op.output.nbytes // self.count
 
+    def input_row_bytes(self, index: int) -> int:
+        return self.op.inputs[index].nbytes // self.reaches[index].rows
+
     def padding(self, first: int, end: int) -> tuple[int, int]:
         """Before and after the first input's rows for this band."""
-        start, stop = self.reaches[0].unclipped(first, end)
-        return max(-start, 0), max(stop - self.reaches[0].rows, 0)
+        return self.reaches[0].overhang(first, end)
+
+    def fits(self, first: int, end: int) -> bool:
+        """Whether the band reads some of its input, and not only padding."""
+        start, stop = self.reaches[0].span(first, end)
+        return start < stop
 
     def band(self, first: int, end: int) -> Op:
         """The operator that gives these rows, from the rows that they read."""
@@ -89,8 +56,11 @@ class RowDependence:
         return self._rebuild(self.op, inputs, end - first, self.padding(first, end))
 
     def _cut(self, tensor: Tensor, rows: int) -> Tensor:
-        shape = (*tensor.shape[: self.axis], rows, *tensor.shape[self.axis + 1 :])
+        shape = self._on_axis(tensor.shape, rows)
         return tensor if shape == tensor.shape else replace(tensor, shape=shape, data=None)
+
+    def _on_axis(self, values: tuple[int, ...], value: int) -> tuple[int, ...]:
+        return (*values[: self.axis], value, *values[self.axis + 1 :])
 
     def _rebuild(
         self, op: Op, inputs: tuple[Tensor, ...], rows: int, padding: tuple[int, int]
@@ -101,13 +71,36 @@ class RowDependence:
             assert isinstance(conv, ir.Conv2d)
             add = replace(op.add, inputs=(conv.output, inputs[1]), outputs=op.outputs)
             return replace(op, conv=conv, add=add)
-        if isinstance(op, _WINDOWED) and self.axis > 0:
-            top, bottom, left, right = op.window.padding
-            sides = (*padding, left, right) if self.axis == 1 else (top, bottom, *padding)
-            return replace(op, window=replace(op.window, padding=sides))
-        return op
+        if isinstance(op, ir.Pad):
+            before, after = map(self._on_axis, (op.before, op.after), padding)
+            return replace(op, before=before, after=after)
+        return with_window(op, self.axis, padding) if sliding_window(op) and self.axis else op
 
 
 def _window_of(op: Op) -> Window | None:
-    inner = op.conv if isinstance(op, ir.ConvAdd) else op
-    return inner.window if isinstance(inner, _WINDOWED) else None
+    return sliding_window(op.conv if isinstance(op, ir.ConvAdd) else op)
+
+
+def _keeps_rows(op: Op, axis: int) -> bool:
+    """Whether each output row comes from one row of each input, in order."""
+    if isinstance(op, ir.Concat):
+        return op.axis > axis
+    if isinstance(op, ir.Transpose):
+        return op.permutation[axis] == axis
+    if isinstance(op, ir.Slice):
+        return op.starts[axis] == 0 and op.steps[axis] == 1
+    return isinstance(op, ir.Pad) or op.row_by_row
+
+
+def _reach(op: Op, index: int, axis: int) -> Reach | None:
+    tensor, shape = op.inputs[index], op.output.shape
+    if len(tensor.shape) != len(shape) or any(size > 1 for size in tensor.shape[:axis]):
+        return None
+    rows = tensor.shape[axis]
+    if (window := _window_of(op)) and index == 0 and axis > 0:
+        return Reach.of_window(window, tensor, axis)
+    if isinstance(op, ir.Pad):
+        return Reach(rows, padding=op.before[axis])
+    if rows == 1:
+        return Reach(rows, stride=0)  # broadcast
+    return Reach(rows) if rows == shape[axis] else None
