@@ -1,23 +1,21 @@
 """A model's samples, read one at a time."""
 
-import bisect
 import dataclasses
-import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.base.errors import DataError, unknown_name, warn
-from mcu_core.data import images
+from mcu_core.base.errors import DataError, warn
 from mcu_core.data.arrays import StoredArray
-from mcu_core.data.fitting import arrange, batch_size, convert, row_shape
+from mcu_core.data.columns import Column, array_column, image_column, sound_column
+from mcu_core.data.fitting import arrange, batch_size, row_shape
+from mcu_core.data.labels import number_labels
 from mcu_core.data.sources import Source, open_source
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.model.signature import as_array, is_tensor
@@ -33,27 +31,10 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class _Column:
-    """The rows of one input. `counts` says how many each file holds."""
-
-    spec: TensorSpec
-    counts: list[int]
-    row: Callable[[int], Array]
-
-    @cached_property
-    def rows(self) -> int:
-        return sum(self.counts)
-
-    @property
-    def samples(self) -> int:
-        return -(-self.rows // batch_size(self.spec))
-
-
-@dataclass(frozen=True)
 class Dataset:
     """Samples fitted to a model's inputs. Open one with `Dataset.open`."""
 
-    _columns: Sequence[_Column]
+    _columns: Sequence[Column]
     _indices: Sequence[int]
     labels: Array | None = None
     classes: tuple[str, ...] = ()
@@ -66,14 +47,29 @@ class Dataset:
         if isinstance(data, Dataset):
             return data
         source = as_source(data)
-        if source.images:
-            columns = [_image_column(source, inputs, preprocess)]
+        if source.images or source.sounds:
+            if len(inputs) != 1:
+                raise DataError(
+                    f"Images and sounds can feed one input, and the model has {len(inputs)}. "
+                    "Use a .npz."
+                )
+            read = image_column if source.images else sound_column
+            columns = [read(source, inputs[0], preprocess)]
         else:
-            columns = [_array_column(parts, spec) for parts, spec in _assign(source, inputs)]
+            assigned = _assign(source, inputs)
+            columns = [array_column(parts, spec, preprocess) for parts, spec in assigned]
         if len({column.samples for column in columns}) > 1:
             counts = ", ".join(f"{column.samples} of '{column.spec.name}'" for column in columns)
             raise DataError(f"{source.where} has {counts}. Give as many samples of each input.")
-        return cls(columns, range(columns[0].samples), _labels(source, columns[0]), source.classes)
+        labels, classes = _labels(source, columns[0]), source.classes
+        if labels is not None and labels.dtype.kind in "US":
+            labels, classes = number_labels(labels.astype(str).tolist(), source.where, warn)
+        return cls(columns, range(columns[0].samples), labels, classes)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The model's inputs, with the preprocessing and the sample rate of these samples."""
+        return tuple(column.spec for column in self._columns)
 
     def subset(self, count: int, seed: int = 0) -> "Dataset":
         """A seeded choice of samples, in their original order."""
@@ -94,7 +90,7 @@ class Dataset:
             yield Sample(inputs, labels, min(batch, total - start))
 
 
-def _batch(column: _Column, index: int) -> Array:
+def _batch(column: Column, index: int) -> Array:
     batch, last = batch_size(column.spec), column.rows - 1
     rows = [column.row(min(index * batch + offset, last)) for offset in range(batch)]
     return np.stack(rows).reshape(column.spec.shape)
@@ -179,48 +175,12 @@ def _split_table(
     return [([array], spec) for array, spec in zip(arrays, inputs, strict=True)]
 
 
-def _array_column(parts: list[StoredArray], spec: TensorSpec) -> _Column:
-    notes: list[str] = []
-    arrangements = [
-        arrange(part.shape, spec, part.where, notes.append, part.flat) for part in parts
-    ]
-    if notes:
-        warn(notes[0])
-    counts = [arrangement.rows for arrangement in arrangements]
-    starts, size = [0, *itertools.accumulate(counts)], math.prod(row_shape(spec))
-
-    def row(index: int) -> Array:
-        part = bisect.bisect_right(starts, index) - 1
-        inside = index - starts[part]
-        where = f"Sample {inside} of {parts[part].where}"
-        values = convert(parts[part].read(inside * size, size), spec, where)
-        return np.asarray(arrangements[part].to_rows(values, spec)[0])
-
-    return _Column(spec, counts, row)
-
-
-def _image_column(source: Source, inputs: Sequence[TensorSpec], preprocess: Any) -> _Column:
-    if len(inputs) != 1:
-        raise DataError(f"Images can feed one input, and the model has {len(inputs)}. Use a .npz.")
-    (spec,) = inputs
-    if preprocess is None:
-        preprocess = images.default_preset(spec)
-        warn(f"Pixels were {images.DESCRIPTIONS[preprocess]}. Choose otherwise with --preprocess.")
-    if preprocess not in images.DESCRIPTIONS:
-        raise DataError(unknown_name("preprocessing", preprocess, images.DESCRIPTIONS))
-    reader = images.ImageReader.for_input(spec, preprocess)
-
-    def row(index: int) -> Array:
-        return convert(reader.read(source.images[index]), spec, str(source.images[index]))
-
-    return _Column(spec, [1] * len(source.images), row)
-
-
-def _labels(source: Source, column: _Column) -> Array | None:
+def _labels(source: Source, column: Column) -> Array | None:
     labels, rows = source.labels, column.rows
     if labels is None:
         return None
-    if source.labels_by_file:
+    is_cut_up = bool(source.images or source.sounds) and labels.size == len(column.counts)
+    if source.labels_by_file or is_cut_up:
         return np.repeat(labels, column.counts)
     if labels.ndim == 2 and len(labels) == rows != labels.size:
         one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()

@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError
+from mcu_core.base.memory import is_out_of_memory, too_large_for_memory
 from mcu_core.data.dataset import keys_in_order
-from mcu_core.data.images import open_image
+from mcu_core.data.images import size_of
+from mcu_core.data.sounds import describe
 from mcu_core.data.sources import Source
 
 _MAX_TRIES = 200
@@ -34,7 +37,10 @@ def example_from(source: Source, model: Any, preprocess: str | None) -> tuple[to
     """The sample with a batch axis of 1, or else the nearest reading that the model accepts."""
     exported = isinstance(model, torch.export.ExportedProgram)
     trial = model.module() if exported else copy.deepcopy(model).eval()
-    firsts = _first_images(source, preprocess) if source.images else _first_arrays(source, trial)
+    if source.images or source.sounds:
+        firsts = _first_images(source, preprocess) if source.images else _first_sounds(source)
+    else:
+        firsts = _first_arrays(source, trial)
     readings = itertools.product(*(list(_readings(first)) for first in firsts))
     errors = []
     for example in itertools.islice(readings, _MAX_TRIES):
@@ -42,6 +48,8 @@ def example_from(source: Source, model: Any, preprocess: str | None) -> tuple[to
             with torch.no_grad(), torch.random.fork_rng(devices=[]), _NeedsBatchAxis():
                 trial(*(tensor.clone() for tensor in example))
         except Exception as error:  # The user's model may raise anything.
+            if is_out_of_memory(error):
+                raise too_large_for_memory(x.shape for x in example) from None
             errors.append(
                 f"{[tuple(x.shape) for x in example]}: {str(error).partition(chr(10))[0]}"
             )
@@ -56,7 +64,7 @@ def example_from(source: Source, model: Any, preprocess: str | None) -> tuple[to
 def _first_images(source: Source, preprocess: str | None) -> list[list[Array]]:
     if preprocess == "imagenet":
         return [[np.zeros((3, 224, 224), np.float32)]]
-    sizes = {open_image(path).size for path in source.images}
+    sizes = {size_of(path) for path in source.images}
     if len(sizes) > 1:
         raise DataError(
             f"The images in {source.where} differ in size, so they do not say what the model "
@@ -64,6 +72,18 @@ def _first_images(source: Source, preprocess: str | None) -> list[list[Array]]:
         )
     ((width, height),) = sizes
     return [[np.zeros((channels, height, width), np.float32) for channels in (3, 1)]]
+
+
+def _first_sounds(source: Source) -> list[list[Array]]:
+    shapes = Counter((sound.channels, sound.length) for sound in map(describe, source.sounds))
+    (channels, length), count = shapes.most_common(1)[0]
+    if 2 * count <= len(source.sounds):
+        raise DataError(
+            f"The sounds in {source.where} differ in length, so they do not say what the model "
+            "takes. Have the function return (module, example_inputs): they are then cut to fit."
+        )
+    stereo = [np.zeros((channels, length), np.float32)] if channels > 1 else []
+    return [[np.zeros(length, np.float32), *stereo]]
 
 
 def _first_arrays(source: Source, model: torch.nn.Module) -> list[list[Array]]:

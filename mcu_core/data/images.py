@@ -1,16 +1,18 @@
 """Image files as model inputs."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError
-from mcu_core.data.fitting import row_shape
+from mcu_core.data.fitting import Notify, row_shape
 from mcu_core.model.memory_format import TensorSpec
 
 Preset = Literal["unit", "raw", "imagenet"]
@@ -20,6 +22,8 @@ DESCRIPTIONS = {
     "raw": "left as 0..255",
     "imagenet": "resized, cropped and normalised as for ImageNet",
 }
+_MAY_HAVE_PAGES = (".gif", ".png", ".tif", ".tiff", ".webp")
+_LIGHT = 192
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 _IMAGENET_CROP = 224 / 256
@@ -38,19 +42,85 @@ def default_preset(spec: TensorSpec) -> Preset:
     return "raw" if high > 16 else "unit"
 
 
-def open_image(path: Path) -> Image.Image:
-    """The image upright, in 8-bit grey or RGB. Alpha is dropped."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode == "F":
-                raise ValueError("its pixels are floats")
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            grey = image.mode in ("1", "L", "LA")
-            return image.convert("L") if grey else image.convert("RGBA").convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            yield file
+    except (
+        OSError,
+        ValueError,
+        SyntaxError,
+        EOFError,
+        TypeError,
+        Image.DecompressionBombError,
+    ) as error:
         raise DataError(f"Cannot read the image {path}: {error}. Remove or replace it.") from None
+
+
+def pages_of(path: Path) -> list[int]:
+    """The pages or frames that are pictures of their own, which a camera's previews are not."""
+    if path.suffix.lower() not in _MAY_HAVE_PAGES:
+        return [0]
+    with _opened(path) as file:
+        if getattr(file, "n_frames", 1) == 1:
+            return [0]
+        is_preview = [
+            bool(getattr(page, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & 1)
+            for page in ImageSequence.Iterator(file)
+        ]
+    return [page for page, preview in enumerate(is_preview) if not preview] or [0]
+
+
+def size_of(path: Path) -> tuple[int, int]:
+    """The upright width and height."""
+    with _opened(path) as file:
+        is_turned = file.format != "TIFF" and file.getexif().get(ExifTags.Base.Orientation) in (
+            5,
+            6,
+            7,
+            8,
+        )
+        return (file.height, file.width) if is_turned else file.size
+
+
+def open_image(path: Path, page: int, notify: Notify) -> Image.Image:
+    """The image upright, in 8-bit grey or RGB. `notify` is told of each choice that this takes."""
+    with _opened(path) as file:
+        file.seek(page)
+        image = ImageOps.exif_transpose(file)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats")
+        if image.mode.startswith("I"):
+            return _in_eight_bits(np.asarray(image), notify)
+        grey = image.mode in ("1", "L", "LA")
+        if image.has_transparency_data:
+            image = _on_a_background(image.convert("RGBA"), notify)
+        return image.convert("L" if grey else "RGB")
+
+
+def _in_eight_bits(pixels: Array, notify: Notify) -> Image.Image:
+    """Grey pixels of 16 or 32 bits, which often hold values of fewer."""
+    if pixels.min() < 0 or pixels.max() > 65535:
+        raise ValueError(f"its pixels run from {pixels.min()} to {pixels.max()}, past 16 bits")
+    if pixels.max() > 255:
+        pixels = pixels >> 8
+    elif pixels.any():
+        notify("holds only 0..255 in wider pixels, so 255 was taken as white")
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def _on_a_background(image: Image.Image, notify: Notify) -> Image.Image:
+    """White, unless the picture is so light that it would vanish there."""
+    opacity = np.asarray(image.getchannel("A"))
+    if opacity.min() == 255:
+        return image
+    if not opacity.any():  # Some writers leave the channel at zero, and mean nothing by it.
+        notify("is wholly transparent, so its transparency was ignored")
+        return image
+    colour = "black" if np.asarray(image.convert("L"))[opacity > 0].min() >= _LIGHT else "white"
+    notify(f"has transparent parts, which were made {colour}")
+    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
 
 
 @dataclass(frozen=True)
@@ -77,8 +147,8 @@ class ImageReader:
             raise DataError("The imagenet preset needs a float RGB input. Use unit or raw.")
         return cls(height, width, channels, first, preset)
 
-    def read(self, path: Path) -> Array:
-        image = open_image(path).convert("RGB" if self.channels == 3 else "L")
+    def read(self, path: Path, page: int, notify: Notify) -> Array:
+        image = open_image(path, page, notify).convert("RGB" if self.channels == 3 else "L")
         if self.preset == "imagenet":
             image = self._centre_crop(image)
         else:

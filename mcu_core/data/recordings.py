@@ -22,7 +22,7 @@ def samples_for(build: BuildData, data: Any, preprocess: str | None = None) -> D
             key: [_in_hops(part, specs, streaming.axis, len(build.inputs) == 1) for part in parts]
             for key, parts in source.arrays.items()
         }
-        data = dataclasses.replace(source, arrays=arrays)
+        data = dataclasses.replace(source, arrays=arrays, is_stream=True)
     return Dataset.open(data, build.inputs, preprocess)
 
 

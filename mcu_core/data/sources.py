@@ -11,20 +11,21 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError
-from mcu_core.data import images
+from mcu_core.data import images, sounds
 from mcu_core.data.arrays import StoredArray, open_npy, open_npz
 from mcu_core.data.fitting import Notify
+from mcu_core.data.labels import number_classes
 from mcu_core.data.tables import open_table
 
 Name = TypeVar("Name", str, Path)
 
 _LABEL_KEYS = ("labels", "label")
-_FORMATS = "Give a .npy, a .npz, a CSV table, or a folder of arrays or images."
+_FORMATS = "Give a .npy, a .npz, a CSV table, a WAV file, or a folder of arrays, images or sounds."
 
 
 @dataclass
 class Source:
-    """Either `arrays`, as consecutive parts by key, or `images`.
+    """One of `arrays`, as consecutive parts by key, `images` and `sounds`.
 
     `labels` has one entry for each row, or with `labels_by_file` one for each file.
     """
@@ -32,9 +33,11 @@ class Source:
     where: str
     arrays: dict[str, list[StoredArray]] = field(default_factory=dict)
     images: list[Path] = field(default_factory=list)
+    sounds: list[Path] = field(default_factory=list)
     labels: Array | None = None
     labels_by_file: bool = False
     classes: tuple[str, ...] = ()
+    is_stream: bool = False  # its sounds are cut into a stream's hops, with nothing filled in
 
     @classmethod
     def of(cls, arrays: Mapping[str, StoredArray], where: str) -> "Source":
@@ -58,12 +61,14 @@ def open_source(location: str | os.PathLike[str], notify: Notify) -> Source:
         if suffix == ".npz":
             return Source.of(open_npz(path), str(path))
         if suffix in (".csv", ".tsv", ".txt"):
-            table, labels = open_table(path, notify)
-            return Source(str(path), {"": [table]}, labels=labels)
+            table, labels, classes = open_table(path, notify)
+            return Source(str(path), {"": [table]}, labels=labels, classes=classes)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     if suffix in images.SUFFIXES:
         return Source(str(path), images=[path])
+    if suffix in sounds.SUFFIXES:
+        return Source(str(path), sounds=[path])
     raise DataError(f"{path} is not a kind of data that mcuflow reads. {_FORMATS}")
 
 
@@ -91,18 +96,25 @@ def _open_folder(folder: Path, notify: Notify) -> Source:
     arrays = [path for path in files if path.suffix.lower() in (".npy", ".npz")]
     labels = next((path for path in arrays if path == folder / "labels.npy"), None)
     arrays = [path for path in arrays if path != labels]
-    samples = max(arrays, pictures, key=len)
+    recordings = [path for path in files if path.suffix.lower() in sounds.SUFFIXES]
+    samples = max(arrays, pictures, recordings, key=len)
     if not samples:
-        raise DataError(f"{folder} holds no arrays or images. {_FORMATS}")
-    source = Source(str(folder), images=pictures) if samples is pictures else _join(arrays, folder)
+        raise DataError(f"{folder} holds no arrays, images or sounds. {_FORMATS}")
+    if samples is arrays:
+        source = _join(arrays, folder)
+    elif samples is pictures:
+        source = Source(str(folder), images=pictures)
+    else:
+        source = Source(str(folder), sounds=recordings)
     nested = [path for path in samples if path.parent != folder]
     if labels:
         source.labels = open_npy(labels).read_all()
     elif len(nested) == len(samples) and source.labels is None:
         # Class folders are numbered as torchvision's ImageFolder numbers them.
         visible = (p for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__")))
-        source.classes = tuple(sorted(path.name for path in visible))
-        index = {name: number for number, name in enumerate(source.classes)}
+        names = [path.name for path in visible]
+        numbers, source.classes = number_classes(names, str(folder), notify)
+        index = dict(zip(names, numbers, strict=True))
         source.labels = np.array([index[path.relative_to(folder).parts[0]] for path in samples])
         source.labels_by_file = True
     elif nested and source.labels is None:

@@ -16,13 +16,11 @@ from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError
 from mcu_core.data.arrays import StoredArray
 from mcu_core.data.fitting import Notify
+from mcu_core.data.headers import NUMBER, Row, find_header, label_column, numbers_in
+from mcu_core.data.labels import number_labels
 
-_LABEL_HEADERS = ("label", "labels", "class", "target")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.I | re.A)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _SNIFFED_LINES = 200
-
-Row = tuple[int, list[str]]  # a line number and its cells
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -47,52 +45,28 @@ def _rows(path: Path, delimiter: str, limit: int | None = None) -> Iterator[Row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield reader.line_num, cells
+                yield _without_comment_mark(reader.line_num, cells, delimiter)
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from None
 
 
-def _numbers_in(cells: list[str]) -> int:
-    return sum(_NUMBER.fullmatch(cell) is not None for cell in cells)
+def _without_comment_mark(line: int, cells: list[str], delimiter: str) -> Row:
+    """Other cells may start with a '#' too: a spreadsheet's #N/A, or the name of a class."""
+    if cells[0] == "#":  # before a space, or else heading a column of row numbers
+        return Row(line, cells[1:] if delimiter == " " else ["", *cells[1:]], is_comment=True)
+    is_marked = cells[0].startswith("# ") or (cells[0].startswith("#") and not numbers_in(cells))
+    return Row(line, [cells[0].lstrip("# "), *cells[1:]], True) if is_marked else Row(line, cells)
 
 
 def _delimiter(path: Path) -> str:
     """The one under which the most rows are numbers. A comma wins unless another also splits."""
 
     def score(delimiter: str) -> float:
-        rows = [cells for _, cells in _rows(path, delimiter, _SNIFFED_LINES) if len(cells) > 1]
-        return sum(_numbers_in(cells) / len(cells) >= 0.5 for cells in rows)
+        start = _rows(path, delimiter, _SNIFFED_LINES)
+        rows = [row.cells for row in start if len(row.cells) > 1 and not row.is_comment]
+        return sum(numbers_in(cells) / len(cells) >= 0.5 for cells in rows)
 
     return max(";\t|, ", key=score)
-
-
-def _names_labels(cells: list[str]) -> bool:
-    return any(cell.lower() in _LABEL_HEADERS for cell in cells)
-
-
-def _split_header(rows: Iterator[Row], path: Path) -> tuple[list[str], Iterator[Row]]:
-    """Finds the header among the rows before the data."""
-    start = list(itertools.islice(rows, _SNIFFED_LINES))
-    width = max((len(cells) for _, cells in start if _numbers_in(cells)), default=0)
-    if not width:
-        raise DataError(f"{path} has no rows of numbers. Give one sample a row.")
-    header: list[str] = []
-    for index, (_, cells) in enumerate(start):
-        numbers = _numbers_in(cells)
-        named = [cell for cell in cells if cell and cell.lower() not in _LABEL_HEADERS]
-        counts_columns = len(named) > 2 and named == [str(i) for i in range(len(named))]
-        # pandas numbers its columns. That is data only if the rows below are whole numbers too.
-        below = [cell for _, later in start[index + 1 :] for cell in later[: len(named)]]
-        is_numbering = counts_columns and (
-            len(named) < len(cells) or any(re.search(r"\d[.,]\d", cell) for cell in below)
-        )
-        is_title = len(cells) < width and not _NUMBER.fullmatch(cells[0])
-        if numbers and not is_title and not (is_numbering and not header):
-            return header, itertools.chain(start[index:], rows)
-        # A row of units, say, does not replace the header that names the labels.
-        if _names_labels(cells) or (len(cells) == width and not _names_labels(header)):
-            header = cells
-    raise DataError(f"{path} has no rows of numbers. Give one sample a row.")
 
 
 class _Numbers:
@@ -104,7 +78,7 @@ class _Numbers:
         self._comma_is_decimal = False
 
     def parse(self, cell: str, line: int) -> float:
-        if not _NUMBER.fullmatch(cell):
+        if not NUMBER.fullmatch(cell):
             what = f"{cell!r} is not a number" if cell else "a cell is empty"
             raise DataError(
                 f"{self._path}, line {line}: {what}. Give plain numbers in every column, and "
@@ -125,12 +99,14 @@ class _Numbers:
             )
 
 
-def open_table(path: Path, notify: Notify) -> tuple[StoredArray, Array | None]:
-    """The samples, which go to a temporary file, and the labels if a column holds them."""
-    header, rows = _split_header(_rows(path, _delimiter(path)), path)
-    names = [name.lower() for name in header]
-    label_column = next((names.index(name) for name in _LABEL_HEADERS if name in names), None)
-    skipped = {label_column, 0} if names[:1] in ([""], ["unnamed: 0"]) else {label_column}
+def open_table(path: Path, notify: Notify) -> tuple[StoredArray, Array | None, tuple[str, ...]]:
+    """The samples, which go to a temporary file, and any labels with the names of their classes."""
+    rows = _rows(path, _delimiter(path))
+    start = list(itertools.islice(rows, _SNIFFED_LINES))
+    header, first_sample = find_header(start, path, notify)
+    labelled = label_column(header)
+    has_index = bool(header) and header[0].lower() in ("", "unnamed: 0")
+    skipped = {labelled, 0} if has_index else {labelled}
     spool = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the result.
     numbers, labels, count, width = _Numbers(path), [], 0, len(header)
 
@@ -139,8 +115,8 @@ def open_table(path: Path, notify: Notify) -> tuple[StoredArray, Array | None]:
         return np.frombuffer(spool.read(length * 8), np.float64)
 
     weakref.finalize(read, spool.close)
-    for line, cells in rows:
-        if cells == header:
+    for line, cells, is_comment in itertools.chain(start[first_sample:], rows):
+        if is_comment or (cells == header and (len(header) > 2 or not numbers_in(header))):
             continue
         width = width or len(cells)
         if len(cells) != width:
@@ -151,17 +127,13 @@ def open_table(path: Path, notify: Notify) -> tuple[StoredArray, Array | None]:
         values = [numbers.parse(cell, line) for at, cell in enumerate(cells) if at not in skipped]
         spool.write(np.array(values, np.float64).tobytes())
         count += 1
-        if label_column is not None:
-            labels.append(cells[label_column])
+        if labelled is not None:
+            if not cells[labelled]:
+                raise DataError(f"{path}, line {line}, has no label. Fill or remove that row.")
+            labels.append(cells[labelled])
     numbers.check()
     shape = (count, width - len(skipped - {None}))
     table = StoredArray(str(path), shape, np.dtype(np.float64), read, flat=True)
-    return table, _label_indices(labels, path, notify) if labels else None
-
-
-def _label_indices(labels: list[str], path: Path, notify: Notify) -> Array:
-    if _numbers_in(labels) == len(labels):
-        return np.array([float(label.replace(",", ".")) for label in labels])
-    classes, indices = np.unique(labels, return_inverse=True)
-    notify(f"The labels in {path} were numbered in alphabetical order: {', '.join(classes[:10])}.")
-    return indices
+    if numbers_in(labels) < len(labels):
+        return table, *number_labels(labels, str(path), notify)
+    return table, np.array([float(x.replace(",", ".")) for x in labels]) if labels else None, ()

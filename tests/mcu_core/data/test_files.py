@@ -2,6 +2,7 @@ import io
 
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -176,17 +177,24 @@ CLEAN = {
     "npy": _saved(lambda file: np.save(file, np.ones((2, 1, 2, 2)))),
     "npz": _saved(lambda file: np.savez_compressed(file, x=np.ones((2, 2, 2)), labels=[0, 1])),
     "csv": b"title\na;b;c;d;label\n1,5;2;3;4;0\n5;6;7;8;1\n",
+    "wav": _saved(lambda file: soundfile.write(file, np.zeros(4), 8000, format="WAV")),
+    "tif": _saved(
+        lambda file: (page := Image.new("L", (2, 2))).save(
+            file, "tiff", save_all=True, append_images=[page]
+        )
+    ),
     "png": _saved(lambda file: Image.new("L", (2, 2)).save(file, "png")),
 }
 
 
 @pytest.mark.parametrize("suffix", CLEAN)
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=200)
 @given(data=st.data())
 def test_damaged_files_load_or_are_refused(tmp_path_factory, suffix, data):
     path = tmp_path_factory.getbasetemp() / f"damaged.{suffix}"
     path.write_bytes(data.draw(damaged(CLEAN[suffix])))
     try:
-        assert read(path, spec(1, 1, 2, 2))[0].shape[1:] == (1, 2, 2)
+        shape = (4,) if suffix == "wav" else (1, 2, 2)
+        assert read(path, spec(1, *shape))[0].shape[1:] == shape
     except mcu.McuError as error:
         assert path.name in str(error)

@@ -1,0 +1,21 @@
+"""Tells running out of memory from a fault in the model or its data."""
+
+from collections.abc import Iterable, Sequence
+
+from mcu_core.base.errors import ModelError
+
+# Torch raises a plain RuntimeError with one of these.
+_SIGNS = ("can't allocate memory", "bad_alloc", "not enough memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in _SIGNS)
+
+
+def too_large_for_memory(input_shapes: Iterable[Sequence[int]]) -> ModelError:
+    shapes = " and ".join("x".join(map(str, shape)) for shape in input_shapes)
+    return ModelError(
+        f"This computer ran out of memory{f' with an input of {shapes}' if shapes else ''}. "
+        "A microcontroller has far less, so make the model or its example input smaller. Images "
+        "are resized to the example."
+    )
