@@ -30,8 +30,9 @@ def _lines(path: Path) -> Iterator[str]:
         wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Only headers and labels can hold other than ASCII, so no 8-bit encoding needs a guess.
         encoding, errors = ("utf-16", "replace") if wide else ("utf-8-sig", "backslashreplace")
-        for line in io.TextIOWrapper(file, encoding, errors):
-            yield line.replace("\u2212", "-").replace("\x1a", "")
+        with io.TextIOWrapper(file, encoding, errors) as lines:
+            for line in lines:
+                yield line.replace("\u2212", "-").replace("\x1a", "")
 
 
 def _rows(path: Path, delimiter: str, limit: int | None = None) -> Iterator[Row]:
