@@ -11,7 +11,7 @@ from mcu_core.data.fitting import Notify
 
 def _key(name: str) -> str:
     """What spellings of one class share. Single letters keep their case, as in handwriting."""
-    plain = " ".join(unicodedata.normalize("NFKC", name).split())
+    plain = " ".join(unicodedata.normalize("NFKC", name).strip("\0.").split())
     return plain.casefold() if len(plain) > 1 else plain
 
 

@@ -19,7 +19,9 @@ from mcu_core.data.fitting import Notify
 from mcu_core.data.headers import NUMBER, Row, find_header, label_column, numbers_in
 from mcu_core.data.labels import number_labels
 
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_HUNDREDS = re.compile(r"[+-]?[1-9]\d\d")
+_SUMMARIES = ("total", "totals", "sum", "average", "mean")
 _SNIFFED_LINES = 200
 
 
@@ -76,9 +78,11 @@ class _Numbers:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._marks: dict[str, str] = {}
-        self._comma_is_decimal = False
+        self._is_decimal = False  # whether some mark cannot be one between thousands
+        self._marked_columns: set[int] = set()
+        self._columns_of_hundreds: set[int] = set()
 
-    def parse(self, cell: str, line: int) -> float:
+    def parse(self, cell: str, line: int, column: int) -> float:
         if not NUMBER.fullmatch(cell):
             what = f"{cell!r} is not a number" if cell else "a cell is empty"
             raise DataError(
@@ -88,12 +92,17 @@ class _Numbers:
         for mark in ",.":
             if mark in cell and mark not in self._marks:
                 self._marks[mark] = f"{cell!r} (line {line})"
-        if "," in cell and not self._comma_is_decimal:
-            self._comma_is_decimal = not _MAYBE_THOUSANDS.fullmatch(cell)
+        if not self._is_decimal and ("," in cell or "." in cell):
+            self._is_decimal = not _MAYBE_THOUSANDS.fullmatch(cell)
+            self._marked_columns.add(column)
+        elif not self._is_decimal and _HUNDREDS.fullmatch(cell):
+            self._columns_of_hundreds.add(column)
         return float(cell.replace(",", "."))
 
     def check(self) -> None:
-        if len(self._marks) == 2 or ("," in self._marks and not self._comma_is_decimal):
+        # A point is in doubt only in a column such as 850, 1.173.
+        in_doubt = "," in self._marks or self._marked_columns & self._columns_of_hundreds
+        if len(self._marks) == 2 or (in_doubt and not self._is_decimal):
             raise DataError(
                 f"{self._path} has {' and '.join(self._marks.values())}, so a mark may separate "
                 "thousands. Save it with decimal points and no thousands separators."
@@ -125,7 +134,9 @@ def open_table(path: Path, notify: Notify) -> tuple[StoredArray, Array | None, t
                 f"{path}, line {line}, has {len(cells)} cells where the rows above have {width}. "
                 "Fill or remove that row."
             )
-        values = [numbers.parse(cell, line) for at, cell in enumerate(cells) if at not in skipped]
+        values = [
+            numbers.parse(cell, line, at) for at, cell in enumerate(cells) if at not in skipped
+        ]
         spool.write(np.array(values, np.float64).tobytes())
         count += 1
         if labelled is not None:
@@ -133,6 +144,11 @@ def open_table(path: Path, notify: Notify) -> tuple[StoredArray, Array | None, t
                 raise DataError(f"{path}, line {line}, has no label. Fill or remove that row.")
             labels.append(cells[labelled])
     numbers.check()
+    if labels and labels[-1].lower() in _SUMMARIES and labels.count(labels[-1]) == 1:
+        raise DataError(
+            f"The last row of {path} is labelled {labels[-1]!r}, and so seems to be no sample. "
+            "Remove it, or if it is one, move it up."
+        )
     shape = (count, width - len(skipped - {None}))
     table = StoredArray(str(path), shape, np.dtype(np.float64), read, flat=True)
     if numbers_in(labels) < len(labels):

@@ -125,6 +125,8 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
         ("1,2\n4,5,6\n", "line 2, has 3 cells"),
         ("1.234;2,5;3\n", "thousands"),
         ("1,234;2;3\n", "thousands"),
+        ("850;7;3\n1.173;5;6\n", "thousands"),
+        ("label,a,b,c\nup,1,2,3\nTotal,1,2,3\n", "labelled 'Total'"),
         ("1,2,3,0\n", "4 columns"),
         ("label,a,b,c\n0,1,2,\n", "line 2, has 3 cells"),
         ("1,2,nan\n", "NaN"),
