@@ -8,13 +8,16 @@ from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import block
 from mcu_core.codegen.portable.rescaling import Rescaler, centred
 from mcu_core.codegen.portable.sources import Code
-from mcu_core.ir.fft import SPECTRUM_SHIFT, plan_for
+from mcu_core.ir.fft import SPECTRUM_SHIFT, Stage, plan_for
 from mcu_core.ir.ops import sound
-from mcu_core.operators.sound.power_kernel import ending, ending_constants, repeat
+from mcu_core.operators.sound.power_kernel import (
+    BIN_BYTES,
+    POINTS,
+    ending,
+    ending_constants,
+    repeat,
+)
 from mcu_core.stages.kernels import KernelContext
-
-_POINTS = "mcu_bin *const points = (mcu_bin *)scratch;"
-_BIN_BYTES = 8
 
 
 def _constants(op: sound.Framed, shift: int) -> dict[str, Array]:
@@ -28,11 +31,14 @@ def _constants(op: sound.Framed, shift: int) -> dict[str, Array]:
     }
 
 
+def stage_statement(stage: Stage, count: int, twiddles: str) -> str:
+    return f"mcu_fft_stage(points, {count}, {stage.radix}, {stage.span}, {twiddles});"
+
+
 def _stages(size: int) -> list[str]:
     lines, offset = [], 2 * (size // 4 + 1)
     for stage in plan_for(size).stages:
-        arguments = f"{size // 2}, {stage.radix}, {stage.span}, twiddles + {offset}"
-        lines.append(f"mcu_fft_stage(points, {arguments});")
+        lines.append(stage_statement(stage, size // 2, f"twiddles + {offset}"))
         offset += stage.twiddles.size if stage.span > 1 else 0
     return lines
 
@@ -42,7 +48,7 @@ def _widened(op: sound.Framed, element: str, shift: int = 0) -> str:
     return centred(op.input, element) + (f" * {1 << shift}" if shift else "")
 
 
-def _load_frame(op: sound.ForwardTransform) -> list[str]:
+def load_frame(op: sound.ForwardTransform) -> list[str]:
     def windowed(index: str) -> str:
         return f"{_widened(op, f'frame[{index}]')} * window[{index}]"
 
@@ -56,40 +62,46 @@ def _load_frame(op: sound.ForwardTransform) -> list[str]:
     return lines
 
 
-def _each_frame(
-    op: sound.ForwardTransform, as_power: bool, finish: list[str], constants: dict[str, Array]
-) -> Code:
+def each_frame(op: sound.ForwardTransform, body: list[str], constants: dict[str, Array]) -> Code:
+    """`body` sees the samples as `frame`, and moves `output0` on."""
     *rows, frames = op.frames_shape
-    count = op.size // 2
-    frame = [
-        f"const {op.input.dtype}_t *const frame = input0 + index * {op.hop};",
-        *_load_frame(op),
-        *_stages(op.size),
-        f"points[{count}] = points[0];",
-        f"mcu_fft_split(points, {count}, {SPECTRUM_SHIFT}, twiddles, {int(as_power)});",
-        *finish,
-    ]
+    frame = [f"const {op.input.dtype}_t *const frame = input0 + index * {op.hop};", *body]
     step = f"input0 += {op.input.shape[-1]}"
     return Code(
-        [_POINTS, *repeat("row", math.prod(rows), repeat("index", frames, frame), step)],
+        [POINTS, *repeat("row", math.prod(rows), repeat("index", frames, frame), step)],
         ["arithmetic", "fft", "power"],
-        _constants(op, SPECTRUM_SHIFT) | constants,
-        scratch_bytes=_BIN_BYTES * op.bins,
+        constants,
+        scratch_bytes=BIN_BYTES * op.bins,
         own_function=True,
     )
 
 
-def stft(op: sound.Stft, context: KernelContext) -> Code:
+def _transform(op: sound.ForwardTransform, as_power: bool) -> list[str]:
+    count = op.size // 2
+    return [
+        *load_frame(op),
+        *_stages(op.size),
+        f"points[{count}] = points[0];",
+        f"mcu_fft_split(points, {count}, {SPECTRUM_SHIFT}, twiddles, {int(as_power)});",
+    ]
+
+
+def store_bins(op: sound.Stft) -> list[str]:
     parts = [
         line
         for index, part in enumerate(("re", "im"))
         for line in block("", Rescaler().finish(op, f"points[k].value.{part}", str(index), ""))
     ]
-    return _each_frame(op, False, repeat("k", op.bins, parts, "output0 += 2"), {})
+    return repeat("k", op.bins, parts, "output0 += 2")
+
+
+def stft(op: sound.Stft, context: KernelContext) -> Code:
+    return each_frame(op, _transform(op, False) + store_bins(op), _constants(op, SPECTRUM_SHIFT))
 
 
 def spectrogram(op: sound.Spectrogram, context: KernelContext) -> Code:
-    return _each_frame(op, True, ending(op, op.bins), ending_constants(op))
+    constants = _constants(op, SPECTRUM_SHIFT) | ending_constants(op)
+    return each_frame(op, _transform(op, True) + ending(op, op.bins), constants)
 
 
 def _add_inverse_frame(op: sound.InverseStft) -> list[str]:
@@ -144,11 +156,11 @@ def inverse_stft(op: sound.InverseStft, context: KernelContext) -> Code:
     ]
     step = f"input0 += {frames * op.bins * 2}, output0 += {length}"
     lines = [
-        _POINTS,
+        POINTS,
         f"mcu_bin *const bins = points + {op.size // 2};",
         f"int64_t *const sums = (int64_t *)(bins + {op.bins});",
         *repeat("row", math.prod(rows), row, step),
     ]
     constants = _constants(op, 0) | {"gains": op.gains, "gain_rows": op.gain_rows}
-    scratch = _BIN_BYTES * (2 * op.size + 1)
+    scratch = BIN_BYTES * (2 * op.size + 1)
     return Code(lines, ["fft"], constants, scratch_bytes=scratch, own_function=True)

@@ -11,6 +11,9 @@ from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir.ops.power import FRACTION_BITS, Curve, OfPowers, Power
 from mcu_core.stages.kernels import KernelContext
 
+POINTS = "mcu_bin *const points = (mcu_bin *)scratch;"
+BIN_BYTES = 8
+
 
 def repeat(name: str, count: int, body: list[str], step: str = "") -> list[str]:
     steps = f"++{name}, {step}" if step else f"++{name}"
@@ -68,7 +71,7 @@ def ending_constants(op: OfPowers) -> dict[str, Array]:
     return constants
 
 
-def _sum_of_squares(op: Power, index: int) -> list[str]:
+def sum_of_squares(op: Power, index: int) -> list[str]:
     x, size, hop, gain = (each[index] for each in (op.inputs, op.sizes, op.hops, op.gains))
     value = f"const int32_t value = {centred(x, f'input{index}[k * {hop} + i]')};"
     fits = size * max(abs(limit - x.zero_point) for limit in x.limits) ** 2 < 2**32
@@ -81,23 +84,23 @@ def _sum_of_squares(op: Power, index: int) -> list[str]:
     return block("", body)
 
 
+def store_powers(op: Power, total: list[str]) -> list[str]:
+    """Statements that fill `points`, given those that leave power `k` in `total`."""
+    return [POINTS, *repeat("k", op.bins, [*total, f"points[k].power = total >> {op.shift};"])]
+
+
+def each_row(op: Power, row: list[str], constants: dict[str, Array], scratch_bytes: int) -> Code:
+    step = ", ".join(f"input{index} += {x.shape[-1]}" for index, x in enumerate(op.inputs))
+    lines = repeat("row", math.prod(op.input.shape[:-1]), row, step)
+    return Code(lines, ["arithmetic", "power"], constants, {}, scratch_bytes, own_function=True)
+
+
 def power(op: Power, context: KernelContext) -> Code:
     total = ["uint64_t total = 0;"]
     for index in range(len(op.inputs)):
-        total += _sum_of_squares(op, index)
+        total += sum_of_squares(op, index)
     if op.bands is None:
         row = repeat("k", op.bins, [*total, *store_result(op, f"total >> {op.shift}")])
-    else:
-        row = [
-            "mcu_bin *const points = (mcu_bin *)scratch;",
-            *repeat("k", op.bins, [*total, f"points[k].power = total >> {op.shift};"]),
-            *ending(op, op.bins),
-        ]
-    step = ", ".join(f"input{index} += {x.shape[-1]}" for index, x in enumerate(op.inputs))
-    return Code(
-        repeat("row", math.prod(op.input.shape[:-1]), row, step),
-        ["arithmetic", "power"],
-        ending_constants(op),
-        scratch_bytes=0 if op.bands is None else 8 * op.bins,
-        own_function=True,
-    )
+        return each_row(op, row, ending_constants(op), 0)
+    row = [*store_powers(op, total), *ending(op, op.bins)]
+    return each_row(op, row, ending_constants(op), BIN_BYTES * op.bins)
