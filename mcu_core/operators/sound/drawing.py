@@ -15,7 +15,7 @@ from mcu_core.ir.random.draw import Draw
 from mcu_core.operators.sound.curves import ending_fields
 
 # Every radix comes first, and later, in some of these.
-_SIZES = (16, 18, 20, 24, 30, 32, 50, 60, 64, 90, 100, 128, 256, 320, 400, 480, 512)
+_SIZES = (16, 18, 24, 30, 32, 40, 50, 64, 72, 128, 256, 320, 400, 480, 512, 1024)
 
 
 def _activation(draw: Draw, shape: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ else reads remain.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from mcu_core.base.origin import read_origin
-from mcu_core.fx import sound_operators
 from mcu_core.fx.builder import aten, is_float, merged_origin, name_of, shape_of
 from mcu_core.fx.power_function import PowerFunction, Step
 from mcu_core.fx.structure import Chain, variable_inputs
@@ -32,20 +31,10 @@ from mcu_core.stages.programs import FloatProgram
 _MOST_TERMS = 16
 
 
-def fuse_powers(program: FloatProgram) -> FloatProgram:
-    """Every chain of squares, with the transforms before them."""
+def fuse(program: FloatProgram) -> FloatProgram:
     b = Editor(program.module)
     find_transforms(b)
-    _Fusion(b, Squares.emit).run()
-    return replace(program, module=b.finished())
-
-
-def fuse_spectrograms(program: FloatProgram) -> FloatProgram:
-    """Only the chains that start at an FFT, for a backend that keeps the others on its NPU."""
-    b = Editor(program.module)
-    find_transforms(b)
-    if b.graph.find_nodes(op="call_function", target=sound_operators.stft):
-        _Fusion(b, Squares.emit_after_fft).run()
+    _Fusion(b).run()
     return replace(program, module=b.finished())
 
 
@@ -59,8 +48,8 @@ def _inside_tangles(b: Editor) -> set[Node]:
 
 
 class _Fusion:
-    def __init__(self, b: Editor, emit: Callable[[Squares, Editor], Node | None]) -> None:
-        self.b, self.emit = b, emit
+    def __init__(self, b: Editor) -> None:
+        self.b = b
         self.known: dict[Node, Squares] = {}
 
     def run(self) -> None:
@@ -76,10 +65,9 @@ class _Fusion:
             self.known[node] = squares
             if squares.is_worth_fusing and not self._only_moves(node):
                 with b.building_for(node, squares.origin):
-                    fused = self.emit(squares, b)
-                if fused is not None:
-                    b.substitute(node, fused)
-                    self.known[fused] = squares
+                    fused = squares.emit(b)
+                b.substitute(node, fused)
+                self.known[fused] = squares
 
     def _only_moves(self, node: Node) -> bool:
         return is_move(self.b, node) or name_of(node) in ("cat", "constant_pad_nd")

@@ -66,11 +66,6 @@ class Squares:
             terms = tuple(term._replace(values=_moved(b, term.values, move)) for term in terms)
         return replace(self, terms=terms, moves=())
 
-    def emit_after_fft(self, b: Decomposer) -> Any:
-        """None unless the values come from a Fourier transform."""
-        sources = {name_of(source_of(b, term.values, signed=False)) for term in self.terms}
-        return self.emit(b) if "mcuflow::stft" in sources else None
-
     def emit(self, b: Decomposer) -> Any:
         result = _as_spectrogram(b, self)
         if result is None:
