@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from itertools import takewhile
 
-_INNER_PACKAGES = (__package__, "contextlib", "functools")
+_INNER_PACKAGES = ("mcu_core", "contextlib", "functools")
 
 
 class McuError(Exception):
