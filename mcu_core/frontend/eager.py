@@ -18,7 +18,7 @@ from mcu_core.base import limits
 from mcu_core.base.errors import DataError, ModelError
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.frontend.blame import first_line, hand_over, is_models_fault
-from mcu_core.frontend.watching import LowestIndexFirst
+from mcu_core.frontend.watching import LowestIndexFirst, check_length
 from mcu_core.fx import upstream
 from mcu_core.model.signature import Structure
 
@@ -41,6 +41,7 @@ def isolated() -> Iterator[None]:
 def eval_copy(model: object) -> nn.Module:
     """A private copy in eval mode."""
     if isinstance(model, ExportedProgram):
+        check_length(model.graph_module)
         model = model.module()
     if not isinstance(model, nn.Module):
         raise ModelError(_not_a_module(model))
@@ -52,6 +53,7 @@ def eval_copy(model: object) -> nn.Module:
     model = upstream.without_compilation(model)
     _check_not_eager_quantized(model)
     _check_size(model)
+    check_length(model)
     # Tensors with autograd history, such as the one that weight_norm keeps, refuse a deep copy.
     held = upstream.tree_leaves([[vars(m), list(m.buffers(False))] for m in model.modules()])
     memo: dict[int, Any] = {
@@ -79,11 +81,11 @@ def _check_not_eager_quantized(model: nn.Module) -> None:
         if any(base.__name__ == "FakeQuantizeBase" for base in kind.__mro__):
             raise ModelError(
                 "The model is prepared for PyTorch's own quantization-aware training: "
-                f"'{path}' is a fake quantizer. Pass the float model, with the trained weights "
-                "loaded by load_state_dict(..., strict=False), or train with mcu.prepare_qat."
+                f"'{path}' is a fake quantizer. Pass the float model from before `prepare_qat`, "
+                "with calibration data, or train it with mcu.prepare_qat instead."
             )
-        is_converted = kind.__module__.startswith(_CONVERTED) and "Float" not in kind.__name__
-        if is_converted:
+        # FloatFunctional lives among the converted layers, and is harmless.
+        if kind.__module__.startswith(_CONVERTED) and "Float" not in kind.__name__:
             raise ModelError(
                 "The model was converted by PyTorch's eager quantization, whose layers run only "
                 f"on a PC: '{path}' is one. Pass the float model from before `convert` and "

@@ -13,13 +13,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
 
-from mcu_core.base import limits
 from mcu_core.base.errors import ModelError
 from mcu_core.base.origin import Origin, read_origin, write_origin
 from mcu_core.frontend import eager
 from mcu_core.frontend.blame import first_line, hand_over, is_models_fault, user_line
 from mcu_core.frontend.respelling import Respelling
-from mcu_core.frontend.watching import too_many_operators
+from mcu_core.frontend.watching import check_length
 from mcu_core.fx import upstream
 from mcu_core.fx.builder import arguments_of, name_of
 from mcu_core.model.signature import Structure
@@ -82,7 +81,7 @@ def export(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) ->
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the partial graph
             program = hand_over(torch.export.export, _Flat(model, arguments), inputs, strict=False)
-            _check_length(program)
+            check_length(program.graph_module)
             if any(map(_needs_functionalizing, program.graph.nodes)):
                 program = hand_over(program.run_decompositions, {})
     except Exception as error:
@@ -90,13 +89,6 @@ def export(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) ->
             raise
         raise _explain(error) from error
     return program
-
-
-def _check_length(program: ExportedProgram) -> None:
-    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
-    count = sum(node.op == "call_function" for graph in graphs for node in graph.nodes)
-    if count > limits.MAX_GRAPH_NODES:
-        raise too_many_operators(str(count))
 
 
 def _needs_functionalizing(node: Node) -> bool:

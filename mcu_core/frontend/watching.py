@@ -1,9 +1,10 @@
-"""Torch function modes that watch the user's model while it runs as plain Python."""
+"""Checks on the user's model before export, mostly while it runs as plain Python."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -13,11 +14,23 @@ from mcu_core.frontend.blame import at_current_line, hand_over
 from mcu_core.fx import upstream
 
 _FEWEST_IN_ATTENTION = 15
+_NO_OPERATOR = (nn.Identity, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList)
 
 
-def too_many_operators(count: str) -> ModelError:
+def check_length(model: nn.Module) -> None:
+    """Counts the nodes of graphs, and the standard layers of other modules, without a run."""
+    graphs = [m.graph for m in model.modules() if isinstance(m, GraphModule)]
+    count = sum(node.op == "call_function" for graph in graphs for node in graph.nodes)
+    if not graphs:
+        layers = (m for m in model.modules() if type(m).__module__.startswith("torch.nn."))
+        count = sum(not isinstance(layer, _NO_OPERATOR) for layer in layers)
+    if count > limits.MAX_GRAPH_NODES:
+        raise _too_many_operators(str(count))
+
+
+def _too_many_operators(count: str) -> ModelError:
     return ModelError(
-        f"The model runs {count} operators, and the limit is {limits.MAX_GRAPH_NODES}. "
+        f"The model has {count} operators, and the limit is {limits.MAX_GRAPH_NODES}. "
         "Python loops are written out: use nn.LSTM or nn.GRU, or compile one step."
     )
 
@@ -42,7 +55,7 @@ class OperatorLimit(TorchFunctionMode):
         if func is functional.multi_head_attention_forward:
             self.count += _FEWEST_IN_ATTENTION
         if self.count > limits.MAX_GRAPH_NODES:
-            raise too_many_operators(f"at least {self.count}")
+            raise _too_many_operators(f"at least {self.count}")
         return result
 
 

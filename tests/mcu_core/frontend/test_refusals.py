@@ -128,6 +128,13 @@ def test_a_long_loop_is_refused_before_export(monkeypatch):
         prepare(Model(loop), (X,))
 
 
+def test_a_long_list_of_layers_is_refused_before_it_is_copied():
+    model = nn.Sequential(*(nn.ReLU() for _ in range(20_001)))
+    model.lock = threading.Lock()
+    with pytest.raises(ModelError, match="20001 operators"):
+        prepare(model, (X,))
+
+
 @pytest.mark.parametrize(
     "part",
     [
