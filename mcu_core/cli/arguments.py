@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mcu_core.data.dataset import Dataset
     from mcu_core.runtime.build import Build
 
-DATA = "a .npy, a .npz, a CSV table, or a folder of arrays or images"
+DATA = "a .npy, a .npz, a CSV table, a WAV file, or a folder of arrays, images or sounds"
 
 
 def _set_verbose(verbose: bool) -> bool:
@@ -43,7 +43,8 @@ SimulatorName = Annotated[
 Inputs = Annotated[Path, typer.Option(metavar="DATA", help=f"Samples: {DATA}.")]
 Data = Annotated[Path | None, typer.Option(metavar="DATA", help=f"Samples: {DATA}.")]
 Preprocess = Annotated[
-    str | None, typer.Option(help="For images: unit (0..1), raw (0..255) or imagenet.")
+    str | None,
+    typer.Option(help="For images and sound: unit, raw or imagenet. By default, the build's own."),
 ]
 Subset = Annotated[int | None, typer.Option(min=1, help="Use this many samples, chosen by --seed.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of --subset.")]

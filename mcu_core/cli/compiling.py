@@ -14,6 +14,8 @@ from mcu_core.cli.arguments import (
     Json,
     Options,
     Preprocess,
+    Seed,
+    Subset,
     Verbose,
     key_values,
     parse_numbers,
@@ -62,13 +64,15 @@ def compile_model(
     dump_graphs: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the integer graph after each pass.")
     ] = None,
+    subset: Subset = None,
+    seed: Seed = 0,
 ) -> None:
     """Compile a model into a build's folder."""
     from mcu_core.base.errors import McuError, warn
     from mcu_core.cli.model_files import load_model
     from mcu_core.compiler.configuration import configure
     from mcu_core.compiler.pipeline import Pipeline
-    from mcu_core.data.dataset import Dataset
+    from mcu_core.data.calibration import CalibrationFiles
     from mcu_core.data.sources import open_source
     from mcu_core.storage.builds import check_destination
 
@@ -79,10 +83,6 @@ def compile_model(
     configure(target, backend, name, options)
     check_destination(out)
     source = open_source(calibration, warn) if calibration else None
-
-    def samples() -> Any:
-        for sample in Dataset.open(source, pipeline.signature.inputs, preprocess):
-            yield sample.inputs
 
     with output.progress("Loading the model", None), upstream_logs_hidden():
         module, example = load_model(model)
@@ -98,7 +98,7 @@ def compile_model(
         module,
         example,
         target,
-        samples() if source else None,
+        CalibrationFiles(source, preprocess, subset, seed) if source else None,
         backend,
         name,
         options,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,12 +12,18 @@ import numpy as np
 
 from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import ModelError
+from mcu_core.base.memory import is_out_of_memory, too_large_for_memory
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.compiler.accuracy_check import check_accuracy
 from mcu_core.compiler.configuration import configure
 from mcu_core.compiler.graph_passes import run_passes
 from mcu_core.compiler.integer_backend import IntegerBackend
-from mcu_core.data.calibration import read_calibration
+from mcu_core.data.calibration import (
+    CalibrationFiles,
+    open_calibration,
+    read_calibration,
+    with_data_format,
+)
 from mcu_core.frontend.model_files import importer_for, open_model
 from mcu_core.frontend.tied_state import tie_state
 from mcu_core.ir import Graph
@@ -50,7 +57,7 @@ class Pipeline:
         model: Any,
         example_inputs: Any = None,
         target: str | Target = "cortex-m55",
-        calibration: Iterable[Any] | None = None,
+        calibration: Iterable[Any] | os.PathLike[str] | CalibrationFiles | None = None,
         backend: str | Backend[Any] | None = None,
         name: str = "model",
         options: Mapping[str, Any] | None = None,
@@ -89,8 +96,12 @@ class Pipeline:
         return self.imported.signature
 
     @cached_property
+    def _data(self) -> Any:
+        return open_calibration(self._samples, self.signature, bool(self.imported.states))
+
+    @cached_property
     def calibration(self) -> Calibration:
-        return read_calibration(self._samples, self.signature, self.context.diagnostics)
+        return read_calibration(self._data, self.signature, self.context.diagnostics)
 
     @cached_property
     def prepared(self) -> FloatProgram:
@@ -146,6 +157,15 @@ class Pipeline:
 
     @cached_property
     def build(self) -> Build:
+        try:
+            return with_data_format(self._assembled(), self._data)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            shapes = [x.shape for x in self.example_inputs if is_tensor(x)]
+            raise too_large_for_memory(shapes) from None
+
+    def _assembled(self) -> Build:
         if isinstance(self.imported, Graph):
             return _assemble(self.backend, self.context, self.signature, self.artifacts)
         from mcu_core.storage.torch_graphs import program_artifact
@@ -163,7 +183,7 @@ def compile(
     model: Any,
     example_inputs: Any = None,
     target: str | Target = "cortex-m55",
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | os.PathLike[str] | None = None,
     backend: str | Backend[Any] | None = None,
     name: str = "model",
     options: Mapping[str, Any] | None = None,
@@ -174,8 +194,8 @@ def compile(
 ) -> Build:
     """Compiles a module, an exported program or a model file, and leaves it untouched.
 
-    `calibration` yields input tuples, or tensors for one input. A model that is already quantized
-    needs none, and a file with fixed shapes needs no example.
+    `calibration` yields input tuples, or tensors for one input, or is the path of a data file. A
+    model that is already quantized needs none, and a file with fixed shapes needs no example.
 
     `state` maps an input's name to the output that feeds it: both leave the interface. `constants`
     fixes inputs of a file to values. With `stream`, each call takes only the new frames.
