@@ -13,6 +13,7 @@ from mcu_cortex_m.kernels.helium.recurrent import recurrent
 from mcu_cortex_m.kernels.helium.resample import resample
 from mcu_cortex_m.kernels.helium.transpose import transpose
 from mcu_cortex_m.kernels.helium.transposed_convolution import transposed_convolution
+from mcu_cortex_m.kernels.sound import helium as sound
 
 GENERATORS: dict[str, Callable[[Any, KernelContext], Kernel | None]] = {
     **dict.fromkeys(("conv2d", "conv_add", "linear"), convolution),
@@ -22,6 +23,8 @@ GENERATORS: dict[str, Callable[[Any, KernelContext], Kernel | None]] = {
     "depthwise_conv2d": depthwise,
     "lookup": lookup,
     "matmul": matmul,
+    "power": sound.power,
+    **dict.fromkeys(("spectrogram", "stft"), sound.transform),
     "prelu": prelu,
     "resample": resample,
     "transpose": transpose,
