@@ -54,6 +54,12 @@ def _istft(spectra: Tensor, window: Tensor, hop: int, start: int, length: int) -
     return _overlap_add(frames * window, hop, start, length) * gains
 
 
+def _angle(pairs: Tensor) -> Tensor:
+    """[..., 2] to [..., 1]. Zero has the angle 0, and a finite gradient."""
+    real, imaginary = pairs[..., :1], pairs[..., 1:]
+    return torch.atan2(imaginary + 0.0, torch.where((real == 0) & (imaginary == 0), 1.0, real))
+
+
 def _ending(
     powers: Tensor, bank: Tensor | None, offsets: Tensor | None, root: str, function: str
 ) -> Tensor:
@@ -86,3 +92,4 @@ istft = _define("istft", "Tensor spectra, Tensor window, int hop, int start, int
 power = _define(
     "power", f"Tensor[] terms, float[] gains, int[] sizes, int[] hops, {_ENDING}", _power
 )
+angle = _define("angle", "Tensor pairs", _angle)

@@ -18,6 +18,9 @@ LARGEST_BIN = 2**24
 LARGEST_FRAME_POWER = 2**48
 # The left shift of 16-bit bins before an inverse transform.
 INVERSE_SHIFT = 14
+HALF_TURN = 2**16
+# For the ratios 0, 1/64, 2/64 and so on, to just past 1.
+ARCTANGENTS = np.rint(np.arctan(np.arange(66) / 64) / np.pi * HALF_TURN).astype(np.int16)
 
 
 def widening_shift(tensor: Tensor) -> int:
@@ -158,3 +161,27 @@ class InverseStft(Framed):
         scaled = (sums[..., kept] >> self.sum_shift(self.size, self.hop)) * gains[kept]
         steps = shift_half_up(scaled, self.shift) + self.output.zero_point
         return np.asarray(np.clip(steps, *self.output.limits))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Phase(Rescaling):
+    """[..., 2] to [..., 1]: the angle of each complex number, with `HALF_TURN` steps to pi."""
+
+    row_by_row = True
+
+    def check(self) -> None:
+        self.require_tensors(1)
+        self.require_type((self.input, self.output), *ACTIVATIONS)
+        self.require(self.input.shape[-1] == 2, "its input must be [..., 2]")
+        self.require_output_shape((*self.input.shape[:-1], 1))
+        self.require_finish(HALF_TURN)
+
+    def compute(self, *inputs: Array) -> Array:
+        real, imaginary = np.split(inputs[0] - self.input.zero_point, 2, -1)
+        across, up = np.abs(real), np.abs(imaginary)
+        ratio = (np.minimum(across, up) << 15) // np.maximum(np.maximum(across, up), 1)
+        below, above = (ARCTANGENTS[(ratio >> 9) + i].astype(np.int64) for i in (0, 1))
+        angle = below + ((above - below) * (ratio & 511) >> 9)
+        angle = np.where(up > across, HALF_TURN // 2 - angle, angle)
+        angle = np.where(real < 0, HALF_TURN - angle, angle)
+        return self.finish(np.where(imaginary < 0, -angle, angle))

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcu_core.codegen.portable.sources import kernel_from
 from mcu_core.ir.ops.power import Power
-from mcu_core.ir.ops.sound import InverseStft, Spectrogram, Stft
+from mcu_core.ir.ops.sound import InverseStft, Phase, Spectrogram, Stft
 from mcu_core.operators.sound import drawing, fft_kernels, power_kernel
 from mcu_core.stages.operator import Lowering, Operator
 
@@ -60,6 +60,14 @@ OPERATORS = [
         lowerings=_lowerings("spectrogram", 1, 4, 5),
         draw=drawing.spectrogram,
         cases=_later("cases", "spectrogram"),
+    ),
+    Operator(
+        Phase,
+        portable=kernel_from(fft_kernels.phase),
+        lowerings=_lowerings("angle"),
+        rules=_later("complex_arithmetic", "real_rules"),
+        draw=drawing.phase,
+        cases=_later("cases", "phase"),
     ),
     Operator(
         Power,

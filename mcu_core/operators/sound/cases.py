@@ -77,3 +77,8 @@ def power() -> list[OperatorCase]:
         _case("magnitude", lambda x: torch.hypot(x[:, :3], x[:, 3:].tanh()), 1, 6, 5, 7),
         _case("frame_energy", lambda x: functional.avg_pool1d(x * x, 40, 16).log(), 1, 2, 200),
     ]
+
+
+def phase() -> list[OperatorCase]:
+    # Away from the origin and from the jump at pi, where one step would change the angle much.
+    return [_case("phase", lambda x: torch.atan2(x[:, 0] + 1.5, 2 * x[:, 1]), 2, 2, 19)]

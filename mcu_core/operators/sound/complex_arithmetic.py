@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mcu_core.fx import sound_operators
 from mcu_core.fx.builder import Builder, Operand, aten, name_of, rank_of, shape_of
 from mcu_core.fx.cleanup import Rules
 
@@ -95,7 +96,7 @@ rules["square"] = lambda b, z: _mul(b, z, z)
 rules["pow"] = lambda b, z, power: _mul(b, z, z) if power == 2 else NotImplemented
 rules["reciprocal"] = lambda b, z: _div(b, 1, z)
 rules["rsub"] = lambda b, left, right, alpha: _sub(b, right, left, alpha)
-rules["angle"] = lambda b, z: b.call(aten.atan2.default, part(b, z, 1), part(b, z, 0))
+rules["angle"] = lambda b, z: b.reshape(b.call(sound_operators.angle, z.pairs), z.shape)
 
 
 @rules.on("to")
@@ -172,3 +173,13 @@ def _div(b: Builder, left: Any, right: Any, *_: Any) -> Complex:
 @rules.on("matmul mm bmm")
 def _matmul(b: Builder, left: Any, right: Any) -> Complex:
     return product(b, aten.matmul.default, left, right)
+
+
+def real_rules() -> Rules:
+    """For decomposition: `atan2` is the angle of a complex number."""
+
+    def atan2(b: Builder, y: Any, x: Any) -> Any:
+        is_a_table = isinstance(x, Tensor) and x.numel() == 1
+        return NotImplemented if is_a_table else rules["angle"](b, join(b, x, y))
+
+    return Rules(atan2=atan2, arctan2=atan2)

@@ -112,3 +112,10 @@ def inverse_stft(draw: Draw) -> sound.InverseStft:
         gain_rows=choices.astype(np.uint16),
         shift=54 - y.limits[1].bit_length(),
     )
+
+
+def phase(draw: Draw) -> sound.Phase:
+    shape = draw.shape()
+    x, y = _activation(draw, (*shape, 2)), _activation(draw, (*shape, 1))
+    rescale = Rescale.of(y.limits[1] / sound.HALF_TURN)
+    return sound.Phase(name="op", inputs=(x,), outputs=(y,), rescale=rescale, clamp=draw.clamp(y))

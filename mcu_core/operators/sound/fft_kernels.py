@@ -164,3 +164,20 @@ def inverse_stft(op: sound.InverseStft, context: KernelContext) -> Code:
     constants = _constants(op, 0) | {"gains": op.gains, "gain_rows": op.gain_rows}
     scratch = BIN_BYTES * (2 * op.size + 1)
     return Code(lines, ["fft"], constants, scratch_bytes=scratch, own_function=True)
+
+
+def phase(op: sound.Phase, context: KernelContext) -> Code:
+    real, imaginary = (centred(op.input, f"input0[2 * i + {part}]") for part in (0, 1))
+    body = [
+        f"const int32_t re = {real}, im = {imaginary};",
+        "const uint32_t across = (uint32_t)(re < 0 ? -re : re);",
+        "const uint32_t up = (uint32_t)(im < 0 ? -im : im);",
+        "const uint32_t ratio = up > across ? (across << 15) / up : up ? (up << 15) / across : 0;",
+        "const int16_t *const entry = arctangents + (ratio >> 9);",
+        "int32_t angle = entry[0] + (((entry[1] - entry[0]) * (int32_t)(ratio & 511)) >> 9);",
+        f"angle = up > across ? {sound.HALF_TURN // 2} - angle : angle;",
+        f"angle = re < 0 ? {sound.HALF_TURN} - angle : angle;",
+        *Rescaler().finish(op, "im < 0 ? -angle : angle", "i", ""),
+    ]
+    constants = {"arctangents": sound.ARCTANGENTS}
+    return Code(repeat("i", op.output.size, body), ["arithmetic"], constants, own_function=True)

@@ -114,6 +114,13 @@ def istft(call: Call) -> View:
     return View.of(result, call.shape, order)
 
 
+def angle(call: Call) -> View:
+    x, order, shape = _rows(call, 1)
+    rescale = safe_rescale(math.pi / sound.HALF_TURN / call.grid.scale, sound.HALF_TURN)
+    result = call.out.emit(sound.Phase, [x], shape, call.grid, rescale=rescale, clamp=call.clamp)
+    return View.of(result, call.shape, order)
+
+
 def _power_inputs(call: Call) -> tuple[list[ir.Tensor], Shape]:
     """The inputs, and the order of the result's axes."""
     terms, _, sizes, hops, bank = call.args[: ENDING + 1]

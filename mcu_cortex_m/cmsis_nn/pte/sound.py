@@ -136,8 +136,17 @@ def _inverse_stft(
     store(builder, total, op.output.zero_point, op.output.limits, out)
 
 
+def _phase(builder: Builder, op: sound.Phase, inputs: Sequence[Value], out: Value) -> None:
+    pairs = dequantize(builder, inputs[0], 1.0, op.input.zero_point).reshape((out.size, 2))
+    real, imaginary = (builder.take(pairs, 1, builder.constant([i], "int32")) for i in (0, 1))
+    steps = builder.binary("atan2", imaginary, real)
+    builder.binary("mul", steps, op.rescale.factor * sound.HALF_TURN / math.pi, out=steps)
+    store(builder, steps, op.output.zero_point, op.clamp, out)
+
+
 EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], None]] = {
     Power: _power,
+    sound.Phase: _phase,
     sound.Stft: _stft,
     sound.Spectrogram: _spectrogram,
     sound.InverseStft: _inverse_stft,

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+from mcu_core.ir import Rescale, Tensor
 from mcu_core.ir.fft import SPECTRUM_SHIFT, has_fft, plan_for
-from mcu_core.ir.ops.sound import LARGEST_FRAME_POWER, WINDOW_ONE
+from mcu_core.ir.ops.sound import LARGEST_FRAME_POWER, WINDOW_ONE, Phase
 from mcu_core.operators.sound.curves import fit_curve
 from mcu_core.testing.kernels import PortableKernels, check_kernels, sample_operators
 from tests.support.firmware import build_of
 
-KINDS = ("stft", "inverse_stft", "spectrogram", "power")
+KINDS = ("stft", "inverse_stft", "spectrogram", "power", "phase")
 SIZES = (16, 18, 30, 50, 256, 320, 400, 480, 512, 1024, 4096)
 
 
@@ -40,6 +41,15 @@ def test_the_inverse_is_within_a_small_part_of_an_input_step(size):
 
 def test_sizes_with_a_large_prime_factor_have_no_fft():
     assert not any(map(has_fft, (8, 44, 441, 882, 8192)))
+
+
+def test_a_phase_is_within_two_steps_of_16_bits():
+    pairs = (
+        np.random.default_rng(0).integers(-32768, 32768, (4000, 2)) >> np.arange(4000)[:, None] % 16
+    )
+    x, y = Tensor("x", pairs.shape, "int16"), Tensor("y", (4000, 1), "int16")
+    op = Phase(name="op", inputs=(x,), outputs=(y,), rescale=Rescale.of(1 / 4), clamp=y.limits)
+    assert np.abs(op.run([pairs])[0].ravel() - np.angle(pairs @ [1, 1j]) / np.pi * 2**14).max() < 2
 
 
 def test_a_curve_follows_a_logarithm_over_all_64_bits():

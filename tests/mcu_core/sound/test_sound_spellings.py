@@ -125,6 +125,8 @@ OTHERS = {
     "ifft": lambda x: fft.ifft(pairs(x), norm="ortho") + fft.ifft(x, 40),
     "two axes": lambda x: fft.irfft2(fft.rfft2(x.view(2, 10, 20)) * 1j),
     "arithmetic": lambda x: (1 - (z := pairs(x)) * z.flip(0) / (z + 9j)) - x[:, :40] * 2j,
+    "phase": lambda x: torch.polar((z := stft(x)).abs() * MASK, z.angle()),
+    "atan2": lambda x: torch.atan2(x, x[:1].flip(1)) + torch.atan2(x, torch.tensor(2.0)),
     "polar": lambda x: torch.polar(x.abs(), x) + torch.exp(1j * x),
     "movement": lambda x: F.pad(torch.cat(pairs(x).chunk(2, 1)[::-1]).T, (1, 1), value=2.0).sum(0),
     "complex weights": lambda x: pairs(x) @ torch.polar(torch.ones(40, 3), ANGLES[:3, :40].T),

@@ -13,7 +13,7 @@ from mcu_core.testing.kernels import KINDS, Draw
 from tests.support.cmsis_nn import EDGES, graph_of, open_pte, random_inputs, sample
 
 ALWAYS_FLOAT = {"lstm", "gru", "log_softmax", "layer_norm", "resample"}
-ALWAYS_FLOAT |= {"power", "stft", "inverse_stft", "spectrogram"}
+ALWAYS_FLOAT |= {"phase", "power", "stft", "inverse_stft", "spectrogram"}
 
 
 @pytest.fixture(autouse=True)
