@@ -74,9 +74,9 @@ class Grid:
     def round(self, values: Array) -> Array:
         return self.dequantize(self.quantize(values))
 
-    def zoomed(self) -> "Grid":
+    def zoomed(self, times: int = 32) -> "Grid":
         """The middle of an int16 grid, where a function such as a logarithm gets its own table."""
-        return Grid(self.scale / 32, 0, "int16")
+        return Grid(self.scale / times, 0, "int16")
 
     def table_points(self) -> Array:
         """The values at which a lookup table on this grid has its entries."""
@@ -86,6 +86,7 @@ class Grid:
 
 
 SOFTMAX_GRID = Grid(1 / 256, -128)
+WIDE_SOFTMAX_GRID = Grid(2.0**-15, 0, "int16")
 
 
 def fill_undefined(table: Array) -> Array:

@@ -1,5 +1,7 @@
 """Any function of one tensor, as one table."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 
@@ -15,6 +17,8 @@ from mcu_core.lowering.views import View
 from mcu_core.quantizer.ranges import evaluate, pure_gain
 
 INDEX = Grid(1.0, 0, "int32")
+# The last table has an entry for every step.
+_ZOOMS = (32, 256)
 _WIDE = (torch.int32, torch.int64)
 
 
@@ -54,6 +58,11 @@ def lower_chain(out: Emitter, chain: Chain, x: View, grid: Grid | None) -> View:
             return x.on(
                 out.emit(ir.Requantize, [tensor], tensor.shape, grid, rescale=rescale, clamp=clamp)
             )
+        if grid.dtype == "int16" and (gain := _square_gain(chain, points)):
+            # A table would add a constant error to small squares, which a sum of them adds up.
+            rescale = safe_rescale(gain * tensor.scale**2 / grid.scale, reach_of(tensor) ** 2)
+            fields = {"rescale": rescale, "clamp": grid.limits}
+            return x.on(out.emit(ir.Mul, [tensor, tensor], tensor.shape, grid, **fields))
         return _interpolated(out, chain, x, grid)
     values = chain(torch.from_numpy(points).to(dtype_of(chain.source))).numpy()
     table, grid = _steps(values, grid, dtype_of(end))
@@ -62,23 +71,40 @@ def lower_chain(out: Emitter, chain: Chain, x: View, grid: Grid | None) -> View:
     return lookup(out, x, table, grid)
 
 
+def _square_gain(chain: Chain, points: Array) -> float | None:
+    """The factor, if the chain is a positive multiple of its input's square."""
+    values, squares = evaluate(chain, points), np.square(points, dtype=np.float64)
+    gain = float(values[0] / squares[0])
+    return gain if 0 < gain < np.inf and np.allclose(values, gain * squares, 1e-5, 0) else None
+
+
 def _interpolated(out: Emitter, chain: Chain, x: View, grid: Grid) -> View:
-    """A function that bends sharply near zero is the sum of two tables, one of them zoomed in."""
+    """A function that bends sharply near zero is a sum of tables, each zoomed in on the last."""
 
     def function(points: Array) -> Array:
         return np.asarray(np.clip(fill_undefined(evaluate(chain, points)), *grid.range))
 
-    given = grid_of(x.tensor)
-    points, near = given.table_points(), given.zoomed().table_points()
-    error = np.abs(np.interp(near, points, function(points)) - function(near)).max()
-    if error <= grid.range.span / 255:
-        return lookup(out, x, grid.quantize(function(points)), grid)
+    levels = [grid_of(x.tensor)]
+    tolerance = grid.range.span / (255 if grid.dtype == "int8" else 4096)
+    for times in _ZOOMS:
+        points, near = levels[-1].table_points(), levels[0].zoomed(times).table_points()
+        if np.abs(np.interp(near, points, function(points)) - function(near)).max() <= tolerance:
+            break
+        levels.append(levels[0].zoomed(times))
+    if len(levels) == 1:
+        return lookup(out, x, grid.quantize(function(levels[0].table_points())), grid)
+
     parts = Grid.wide(grid.range.span)
-    middle = lookup(out, out.convert(x, given.zoomed()), parts.quantize(function(near)), parts)
-    rest = function(points) - function(np.clip(points, near[0], near[-1]))
-    sides = lookup(out, x, parts.quantize(rest), parts)
-    call = Call(out, chain.members[-1], lambda _: x, grid, grid.limits)
-    return add_views(call, middle, sides)
+    table = parts.quantize(function(levels[-1].table_points()))
+    total = lookup(out, out.convert(x, levels[-1]), table, parts)
+    for outer, inner in reversed(list(pairwise(levels))):
+        points, near = outer.table_points(), inner.table_points()
+        rest = function(points) - function(np.clip(points, near[0], near[-1]))
+        sides = lookup(out, out.convert(x, outer), parts.quantize(rest), parts)
+        result = grid if outer is levels[0] else parts
+        call = Call(out, chain.members[-1], lambda _: x, result, result.limits)
+        total = add_views(call, total, sides)
+    return total
 
 
 def _steps(values: Array, grid: Grid | None, dtype: torch.dtype) -> tuple[Array, Grid]:

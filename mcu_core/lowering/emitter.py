@@ -15,6 +15,7 @@ from mcu_core import ir
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.base.origin import Origin
 from mcu_core.ir.grids import Grid
+from mcu_core.ir.ops.wide import MAX_RESCALED, MAX_SHIFT
 from mcu_core.lowering.views import Run, View, by_stride, merged, permuted, row_major
 from mcu_core.model.memory_format import inverse
 
@@ -36,6 +37,12 @@ def safe_rescale(factor: ArrayLike, bound: ArrayLike) -> ir.Rescale:
     largest = np.maximum(2.0**30 / np.maximum(bound, 2), 1 - 2.0**-30)
     factors = np.asarray(factor, np.float64)
     return ir.Rescale.of(np.clip(factors, -largest, largest))
+
+
+def safe_wide_rescale(factor: ArrayLike, bound: ArrayLike) -> ir.Rescale:
+    """As `safe_rescale`, for the wide operators, whose sums have 48 bits."""
+    largest = np.minimum(MAX_RESCALED / np.maximum(bound, 1), 2.0**MAX_SHIFT) * 0.999
+    return ir.Rescale.of(np.minimum(np.asarray(factor, np.float64), largest))
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Emitter:
     def op_name(self, kind: str) -> str:
         """The module's path, with the kind unless that is what such a module is."""
         path = re.sub(r"[^\w./:-]", "_", "".join(self.origin.modules[:1]), flags=re.ASCII)
+        kind = kind.removeprefix("wide_")
         main = kind in ("conv2d", "depthwise_conv2d", "transpose_conv2d", "linear", "lstm", "gru")
         return path if main and path and not path[0].isdigit() else f"{path}.{kind}".lstrip(".")
 

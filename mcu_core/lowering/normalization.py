@@ -5,14 +5,16 @@ import math
 import numpy as np
 
 from mcu_core import ir
-from mcu_core.ir.grids import SOFTMAX_GRID, Grid
+from mcu_core.ir.grids import SOFTMAX_GRID, WIDE_SOFTMAX_GRID, Grid
+from mcu_core.ir.ops.wide_softmax import WideSoftmax
 from mcu_core.lowering.call import Call
 from mcu_core.lowering.elementwise import lookup
-from mcu_core.lowering.emitter import Emitter, safe_rescale
+from mcu_core.lowering.emitter import Emitter, grid_of, safe_rescale
 from mcu_core.lowering.views import View
 from mcu_core.quantizer.planning import LONGEST_PLAIN_SOFTMAX
 
 _LOGARITHMS = Grid.wide(16.0)
+_COARSEST_WIDE_SCORES = 4.0
 _LONGEST_STEP = 2**22 - 1
 
 
@@ -41,8 +43,15 @@ def log_softmax(call: Call) -> View:
 
 def softmax(call: Call) -> View:
     """On another grid than 256ths, which long rows need, it is the exponential of the logarithm."""
-    rows = call.out.rows(call.input, call.args[1])
+    given = call.input
+    if given.tensor.dtype == "int16" and given.tensor.scale > _COARSEST_WIDE_SCORES:
+        given = call.out.convert(given, Grid.covering(grid_of(given.tensor).range))
+    rows = call.out.rows(given, call.args[1])
     x = rows.tensor
+    if x.dtype == "int16":
+        parameters = WideSoftmax.parameters(x.scale)
+        result = call.out.emit(WideSoftmax, [x], x.shape, WIDE_SOFTMAX_GRID, **parameters)
+        return rows.same_layout(result)
     if call.grid == SOFTMAX_GRID and x.shape[-1] <= LONGEST_PLAIN_SOFTMAX:
         parameters = ir.Softmax.parameters(x.scale)
         return rows.same_layout(call.out.emit(ir.Softmax, [x], x.shape, call.grid, **parameters))

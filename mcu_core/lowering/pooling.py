@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from mcu_core import ir
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.frontend.decompose.layers import adaptive_windows
+from mcu_core.ir.grids import Grid
+from mcu_core.ir.ops.wide import WideAvgPool, WideMaxPool
 from mcu_core.lowering.call import NHWC, Call
 from mcu_core.lowering.chains import INDEX
 from mcu_core.lowering.emitter import grid_of, reach_of, safe_rescale
@@ -48,11 +51,17 @@ def _pool(call: Call, kind: type[ir.Op], window: ir.Window) -> View:
 
 
 def max_pool(call: Call) -> View:
-    return _pool(call, ir.MaxPool, _window(call))
+    is_wide = call.input.tensor.dtype == "int16"
+    return _pool(call, WideMaxPool if is_wide else ir.MaxPool, _window(call))
 
 
 def average_pool(call: Call) -> View:
-    window = _window(call)
+    window, x = _window(call), call.input.tensor
+    if "int16" in (x.dtype, call.grid.dtype):
+        # The conversion to the result's grid follows.
+        finer = grid_of(x) if x.dtype == "int16" else Grid(x.scale / 128, 0, "int16")
+        widened = replace(call, view=lambda node: call.out.convert(call.view(node), finer))
+        return _pool(widened, WideAvgPool, window)
     if call.grid == grid_of(call.input.tensor):
         return _pool(call, ir.AvgPool, window)
     taps = []
