@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mcu_core.debug.rows import LayerRow
+from mcu_core.debug.rows import Cause, LayerRow
 
 # Rounding alone puts an integer operator a step or two from its float model.
 _ROUNDING_STEPS = 2
 _ROUNDING_DISTANCE = 0.02
-# A layer that loses this much on its own is at fault, and not only the worst of many.
-_LOSSY = 0.05
-_SATURATED, _UNUSED_RANGE = 0.005, 0.25
+_MAIN_CAUSE = 0.2
 
 
 @dataclass(frozen=True)
@@ -62,26 +60,11 @@ def lowering_fault(rows: Sequence[LayerRow]) -> Finding | None:
     return None
 
 
-def quantization_loss(rows: Sequence[LayerRow]) -> Finding | None:
-    losses = [(row.isolated_distance, row) for row in rows if row.isolated_distance]
-    if not losses:
+def quantization_loss(causes: Sequence[Cause]) -> Finding | None:
+    if not causes:
         return None
-    worst = max(loss for loss, _ in losses)
-    loss, row = next(pair for pair in losses if pair[0] >= min(worst, max(_LOSSY, worst / 2)))
-    evidence = f"on its own it loses a relative distance of {loss:.3g}"
-    if (row.overflow or 0) > _SATURATED:
-        evidence += f", and {row.overflow:.1%} of its values saturate"
-        advice = "Its range is too narrow: calibrate on more samples that are like these."
-    elif row.range_used is not None and row.range_used < _UNUSED_RANGE:
-        evidence += f", and its values span only {row.range_used:.1%} of its range"
-        advice = (
-            "Its range is too wide: remove outliers from the calibration data, or try the option "
-            "calibration_method=percentile."
-        )
-    else:
-        advice = (
-            "Try per-channel weights, another calibration_method, or quantization-aware training."
-        )
-    if loss < _LOSSY:
+    worst = causes[0]
+    evidence = f"{worst.what} causes {worst.share:.0%} of the loss"
+    if worst.share < _MAIN_CAUSE:
         evidence = f"the loss is spread over many layers, and this is the largest: {evidence}"
-    return Finding("quantization", row.name, row.modules, row.line, evidence, advice)
+    return Finding("quantization", worst.layer, worst.modules, worst.line, evidence, worst.advice)

@@ -17,7 +17,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.base.errors import McuError
 from mcu_core.base.strict_json import to_json
 from mcu_core.debug.diagnosis import Finding
-from mcu_core.debug.rows import LayerRow
+from mcu_core.debug.rows import Cause, LayerRow
 from mcu_core.results import metrics
 
 
@@ -34,13 +34,14 @@ class DebugResult:
     tensors: list[dict[str, Array]] = field(repr=False)  # for each row, by side, on sample 0
     inputs: dict[str, Array] = field(repr=False)
     files: dict[str, bytes] = field(repr=False)
+    causes: list[Cause] = field(default_factory=list, repr=False)  # of loss, the largest first
 
     @property
     def passed(self) -> bool:
         return not self.failures
 
     def summary(self) -> dict[str, Any]:
-        keys = ("passed", "simulator", "samples", "failures", "finding", "outputs")
+        keys = ("passed", "simulator", "samples", "failures", "finding", "outputs", "causes")
         return {key: getattr(self, key) for key in keys}
 
     def save(self, parent: str | os.PathLike[str]) -> Path:

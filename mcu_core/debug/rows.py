@@ -45,6 +45,19 @@ class LayerRow:
         return self.metrics.get(_DISTANCE)
 
 
+@dataclass(frozen=True)
+class Cause:
+    """A rounding, and the distance from float that it alone puts between the outputs."""
+
+    layer: str
+    modules: tuple[str, ...]
+    line: str
+    what: str
+    distance: float  # against the outputs' variation
+    share: float  # of the sum of all causes' squared distances
+    advice: str
+
+
 class Probe:
     """Gathers one row over samples. `tensors` keeps each side's values on the first."""
 

@@ -13,6 +13,7 @@ from mcu_core.base.options import parse_options, share_options
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.data.dataset import Dataset
 from mcu_core.debug import diagnosis
+from mcu_core.debug.causes import ranked_causes
 from mcu_core.debug.graph_layers import PartitionOutputs, QuantizedLayers
 from mcu_core.debug.graph_values import GraphTracer, GraphValues
 from mcu_core.debug.integer_layers import IntegerLayers
@@ -50,7 +51,7 @@ def debug_build(
             target = stack.enter_context(build.runner(name, simulator_options))
             oracle = comparison.oracle and stack.enter_context(build.runner(comparison.oracle))
             comparison.run(inputs, target, oracle or None)
-    return comparison.result(marks, inputs, simulator_options)
+        return comparison.result(marks, inputs, simulator_options)
 
 
 def _traces(
@@ -120,7 +121,6 @@ class _Comparison:
         simulator_options: dict[str, Any],
     ) -> DebugResult:
         build, integer = self._build, self._integer
-        points = [probe.finish(marks) for probe in self._quantized.probes]
         ends = [probe.finish(marks) for probe in self._ends]
         probes = integer.probes if integer else self._quantized.probes + self._partitions.probes
         rows = [probe.finish(marks) for probe in probes]
@@ -131,16 +131,11 @@ class _Comparison:
             for end in ends
             if end.kernel_mismatches
         ]
-        # The quantized graph's points also cover the inputs, and go by the target's layer names.
-        named = {row.source: row for row in reversed(rows) if row.isolated_distance is not None}
+        causes = ranked_causes(build, [build.signature.physical_inputs(x) for x in inputs])
         finding = (
             diagnosis.kernel_fault(rows + ends, self._simulator, self.oracle)
             or diagnosis.lowering_fault(rows + ends)
-            or (
-                diagnosis.quantization_loss([named.get(p.source, p) for p in points])
-                if failures
-                else None
-            )
+            or (diagnosis.quantization_loss(causes) if failures else None)
         )
         if not integer:
             probes, rows = probes + self._ends, rows + ends
@@ -157,5 +152,14 @@ class _Comparison:
         }
         tensors = [probe.tensors for probe in probes]
         return DebugResult(
-            self._simulator, len(inputs), outputs, failures, finding, rows, tensors, stacked, files
+            self._simulator,
+            len(inputs),
+            outputs,
+            failures,
+            finding,
+            rows,
+            tensors,
+            stacked,
+            files,
+            causes,
         )

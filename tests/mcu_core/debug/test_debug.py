@@ -12,23 +12,26 @@ import torch
 import mcu_core as mcu
 from mcu_core import ir
 from mcu_core.base.origin import read_origin
-from mcu_core.quantizer import stage as quantize_stage
+from mcu_core.quantizer.planning import Planner
 from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import PortableKernels
 from mcu_cortex_m.backend import CortexMBackend
 from tests.support import small
 
 X = small.images(8)
+INT8 = {"activations": "int8"}
 MARKS = {"kl_divergence": None}
 
 
 def planted(backend):
-    return small.compiled(small.Classifier, small.images(128, seed=0), backend=backend)
+    return small.compiled(
+        small.Classifier, small.images(128, seed=0), backend=backend, options=INT8
+    )
 
 
 def plant_range(monkeypatch, module, factor):
     """Calibration ends with a range for this module's output that is off by a factor."""
-    plan_grids = quantize_stage.plan_grids
+    plan_grids = Planner.plan
 
     def planted_plan(*arguments):
         plan = plan_grids(*arguments)
@@ -37,7 +40,7 @@ def plant_range(monkeypatch, module, factor):
                 plan.grids[node] = dataclasses.replace(grid, scale=grid.scale * factor)
         return plan
 
-    monkeypatch.setattr(quantize_stage, "plan_grids", planted_plan)
+    monkeypatch.setattr(Planner, "plan", planted_plan)
 
 
 def _modules_fused_into(node):
@@ -108,7 +111,7 @@ def test_a_bad_calibration_range_is_quantization_loss(module, factor, advice, mo
 def test_an_outlier_in_the_calibration_data_is_traced_to_the_input():
     samples = small.images(128, seed=0)
     samples[0, 0, 0, 0] = 900
-    build = small.compiled(small.Classifier, samples, options={"calibration_method": "minmax"})
+    build = small.compiled(small.Classifier, samples, options=INT8)
     finding = mcu.debug_build(build, X, "reference", MARKS).finding
     assert (finding.cause, finding.layer) == ("quantization", "image")
 
