@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from mcu_core.fx import upstream
-from mcu_core.fx.builder import arguments_of, constant_of, example_of, is_float, name_of
+from mcu_core.fx.builder import arguments_of, constant_of, example_of, is_float, is_integer, name_of
 from mcu_core.stages.registry import registry
 
 QUANTIZE = "quantized_decomposed::quantize_per_tensor"
@@ -28,10 +28,10 @@ RECURRENT = frozenset({"lstm", "gru"})
 # Results are values of the first input, so that both share one grid.
 SELECTING = frozenset(
     {"reshape", "permute", "expand", "slice", "index_select", "constant_pad_nd"}
-    | {"amax", "max_pool2d"}
+    | {"amax", "max_pool2d", "mcuflow::branch_input"}
 )
 # Results are values of several inputs.
-JOINING = frozenset({"cat", "minimum", "maximum"})
+JOINING = frozenset({"cat", "minimum", "maximum", "mcuflow::scatter", "mcuflow::select"})
 AVERAGING = frozenset({"mean", "avg_pool2d"})
 CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp", "clip", "clamp_min", "clamp_max"})
 # Operators that end by clamping, and so can take over a clamp that follows.
@@ -137,6 +137,8 @@ class Structure:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.roots = chain_roots(graph)
+        self._lowerings = registry().lowerings()
+        self._kinds: dict[Node, str] = {}
         self.stored = dict.fromkeys(filter(self._is_stored, graph.nodes))
         self.chains = {
             node: Chain.ending_at(node, lambda x: x in self.stored or x not in self.roots)
@@ -147,12 +149,8 @@ class Structure:
         }
         self.readers: dict[Node, list[Node]] = {node: [] for node in self.stored}
         for node in graph.nodes:
-            if (
-                node in self.stored
-                or node in self.chains
-                or node.op == "output"
-                or (name_of(node) == "argmax")
-            ):
+            gives_integers = name_of(node) and node not in self.roots and is_integer(node)
+            if node in self.stored or node in self.chains or node.op == "output" or gives_integers:
                 for source in self.sources(node):
                     self.readers[source].append(node)
 
@@ -168,7 +166,32 @@ class Structure:
 
     def kind(self, node: Node) -> str:
         """The producer's name, "chain", "placeholder", "get_attr" or "output"."""
-        return "chain" if node in self.chains else name_of(self.producer(node)) or node.op
+        if node not in self._kinds:
+            is_chain = node in self.chains
+            self._kinds[node] = "chain" if is_chain else name_of(self.producer(node)) or node.op
+        return self._kinds[node]
+
+    def selects(self, node: Node) -> bool:
+        """Whether a node's values are those of its first input."""
+        return self._has_grid_of(node, SELECTING, "first input")
+
+    def joins(self, node: Node) -> bool:
+        """Whether a node's values are those of its several inputs."""
+        return self._has_grid_of(node, JOINING, "all inputs")
+
+    def moves(self, node: Node) -> bool:
+        return self.selects(node) or self.joins(node)
+
+    def _has_grid_of(self, node: Node, built_in: frozenset[str], declared: str) -> bool:
+        lowering = self._lowerings.get(self.kind(node))
+        return self.kind(node) in built_in or (lowering is not None and lowering.grid == declared)
+
+    def consumers(self, reader: Node, source: Node) -> list[Node]:
+        """The nodes that take a stored tensor as an argument, on behalf of one of its readers."""
+        layer = self.producer(reader)
+        parts = [layer, *filter(is_fused_padding, layer.all_input_nodes)]
+        members = self.chains[reader].members if reader in self.chains else parts
+        return [node for node in members if source in node.all_input_nodes]
 
     def sources(self, node: Node) -> list[Node]:
         """The stored tensors from which a node is computed."""

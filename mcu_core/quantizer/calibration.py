@@ -1,39 +1,93 @@
-"""Runs calibration samples through a graph with observers."""
+"""Runs the calibration samples through the decomposed graph, and records each stored tensor."""
 
 import hashlib
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
 
-from torch.fx import GraphModule
+import numpy as np
+import torch
+from torch.fx import GraphModule, Node
 
 from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import DataError
+from mcu_core.fx.builder import constant_of
+from mcu_core.fx.structure import Structure
+from mcu_core.ir.grids import Range
+from mcu_core.quantizer.batching import Run
+from mcu_core.quantizer.ranges import softmax_axes
+from mcu_core.quantizer.samples import Picker, batch_size, calls_of, stacked
+from mcu_core.quantizer.statistics import Recorder, Statistics
 from mcu_core.stages.context import Context
 from mcu_core.stages.programs import FloatProgram, TorchProgram
 
 ENOUGH_SAMPLES = 16
+# Stands in for the values within a learned range: most lie near its middle.
+_BELL = 0.5 + 0.5 * np.arctanh(np.linspace(-0.999, 0.999, 1000)) / np.arctanh(0.999)
 
 
-def run_calibration(
-    observed: GraphModule, program: FloatProgram, calibration: Calibration, context: Context
-) -> None:
+class _Recording(Run):
+    recorders: Mapping[Node, Recorder]
+
+    def write(self, node: Node, value: Any) -> Any:
+        if node in self.recorders:
+            self.recorders[node].add(self.graph.for_each(node, value, 1))
+        return value
+
+
+def measure_ranges(
+    program: FloatProgram,
+    structure: Structure,
+    run: Run,
+    calibration: Calibration,
+    context: Context,
+    picker: Picker | None = None,
+) -> dict[Node, Statistics]:
+    """Statistics over all the samples, with `run`'s constants. `picker` is offered each sample."""
+    method, total = context.options.calibration_method, len(calibration)
+    recording = _Recording(run.graph, run.constants)
+    recording.recorders = {
+        node: Recorder(total, softmax_axes(node), method)
+        for node in structure.stored
+        if node.op != "get_attr"
+    }
+    calls, size = enumerate(calls_of(program, calibration)), batch_size(structure)
+    while batch := dict(islice(calls, size)):
+        recording(stacked(list(batch.values())))
+        for index, arguments in batch.items() if picker else ():
+            assert picker
+            picker.offer(index, arguments)
+        context.diagnostics.progress("Calibrating", max(batch) + 1, total)
+    measured = {node: recorder.statistics() for node, recorder in recording.recorders.items()}
+    return measured | _of_constants(structure.stored)
+
+
+def learned_ranges(program: FloatProgram, structure: Structure) -> dict[Node, Statistics]:
+    """Statistics in place of measured ones, after quantization-aware training."""
+    found = _of_constants(structure.stored)
+    for node in structure.stored.keys() - found.keys():
+        learned = Range(*program.learned_ranges[node.name])
+        found[node] = Statistics(learned, np.interp(_BELL, (0, 1), learned).astype(np.float32))
+    return found
+
+
+def _of_constants(stored: Iterable[Node]) -> dict[Node, Statistics]:
+    found = {}
+    for node in stored:
+        if node.op == "get_attr":
+            recorder = Recorder(1, softmax_axes(node), None)
+            recorder.add(constant_of(node)[None])
+            found[node] = recorder.statistics()
+    return found
+
+
+def check_calibration(program: FloatProgram, calibration: Calibration, context: Context) -> None:
+    """Refuses empty calibration data, and warns of thin data."""
     if not calibration:
         raise DataError(
             "The calibration data is empty. Pass about 100 real samples, from which the range "
             "of each layer is measured."
         )
-    _warn_if_thin(program, calibration, context)
-    step = TorchProgram(observed, program.signature, program.states).start()
-    for index, sample in enumerate(calibration):
-        try:
-            step(sample)
-        except (IndexError, RuntimeError) as error:
-            if "out of" not in str(error):
-                raise
-            raise DataError(
-                f"Calibration sample {index} holds an index that is out of range for the model."
-            ) from error
-
-
-def _warn_if_thin(program: FloatProgram, calibration: Calibration, context: Context) -> None:
     distinct = set()
     for sample in calibration:
         distinct.add(hashlib.sha256(b"".join(x.tobytes() for x in sample)).digest())
@@ -46,3 +100,15 @@ def _warn_if_thin(program: FloatProgram, calibration: Calibration, context: Cont
             f"The calibration data has only {len(distinct)} distinct sample(s), too few to trust: "
             "values outside their range will be clipped. Pass about 100 real samples."
         )
+
+
+def run_calibration(
+    observed: GraphModule, program: FloatProgram, calibration: Calibration, context: Context
+) -> None:
+    """Feeds a graph that holds PT2E's observers."""
+    check_calibration(program, calibration, context)
+    watched = TorchProgram(observed, program.signature, program.states)
+    with torch.no_grad():
+        for arguments in calls_of(watched, calibration):
+            if not program.states and all(x.is_floating_point() for x in arguments):
+                observed(*arguments)

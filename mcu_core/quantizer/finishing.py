@@ -1,31 +1,22 @@
-"""Completes PT2E's graph with integer weights, whose scales depend on those of the activations."""
+"""Writes the quantized graph: the decomposed one, with quantize and dequantize nodes."""
 
-import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch import Tensor, nn
+from torch.ao.quantization.fx import _decomposed  # noqa: F401  Registers quantized_decomposed.
+from torch.fx import Graph, GraphModule, Node
 
-from mcu_core.base.arrays import Array
-from mcu_core.base.origin import Origin, read_origin
-from mcu_core.fx.builder import Builder, arguments_of, example_of, name_of, set_source
-from mcu_core.fx.structure import (
-    DEQUANTIZE,
-    INDEX_BOUND,
-    QUANTIZE,
-    RECURRENT,
-    WEIGHTED,
-    chain_roots,
-    is_fused_padding,
-)
+from mcu_core.base.origin import Origin, read_origin, write_origin
+from mcu_core.fx.builder import arguments_of, name_of, shape_of
+from mcu_core.fx.structure import WEIGHTED, is_fused_padding
 from mcu_core.ir.grids import Grid
-from mcu_core.quantizer.weights import quantize_weights, transposed_rows, weight_scales
-from mcu_core.quantizer.widening import reads_wide
-
-_quantized: Any = torch.ops.quantized_decomposed
+from mcu_core.quantizer.layers import Rounded, Weights, parameters_of
+from mcu_core.quantizer.planning import Plan
+from mcu_core.quantizer.weights import WEIGHT_LIMITS
 
 
 def grid_of(node: Node) -> Grid:
@@ -36,128 +27,109 @@ def grid_of(node: Node) -> Grid:
     return Grid(scale, zero_point, str(dtype).removeprefix("torch."))
 
 
-def finish(converted: GraphModule, narrow: Mapping[str, Grid], per_channel: bool) -> GraphModule:
-    """`narrow` has an int8 grid by node name. `per_channel` is for linear layers."""
-    return _Finisher(converted, narrow, per_channel).run()
+def finish(
+    graph: Graph,
+    constants: Mapping[Node, Tensor],
+    plan: Plan,
+    weights: Weights,
+    changed: Collection[Node],
+) -> GraphModule:
+    """The `changed` nodes no longer hold the float graph's values, and so lose their source."""
+    writer = _Writer(constants, plan, weights)
+    for node in graph.nodes:
+        origin = read_origin(node.meta)
+        writer.origin = replace(origin, node="") if node in changed else origin
+        writer.copy(node)
+    for node in reversed(writer.graph.nodes):
+        if not node.users and node.op in ("call_function", "get_attr"):
+            writer.graph.erase_node(node)
+    return GraphModule(writer.root, writer.graph)
 
 
-class _Finisher:
-    def __init__(
-        self, converted: GraphModule, narrow: Mapping[str, Grid], per_channel: bool
-    ) -> None:
-        self.b = Builder()
-        self.graph = converted.graph
-        self.roots = chain_roots(self.graph)
-        self.narrow_grids = narrow
-        self.per_channel_linear = per_channel
-        self.dequantized: dict[Node, Node] = {}  # by quantize node: PT2E repeats them
-        self.narrowed: dict[Node, Node] = {}
-        self.producers: dict[Node, str] = {}
+class _Writer:
+    def __init__(self, constants: Mapping[Node, Tensor], plan: Plan, weights: Weights) -> None:
+        self.graph, self.root, self.origin = Graph(), nn.Module(), Origin()
+        self._constants, self._plan, self._weights = constants, plan, weights
+        self._operators = torch.ops.quantized_decomposed
+        self._values: dict[Node, Node] = {}
+        self._narrowed: dict[Node, Node] = {}
+        self._buffers: dict[int, str] = {}
 
-    def run(self) -> GraphModule:
-        inputs = []
-        for placeholder in self.graph.find_nodes(op="placeholder"):
-            inputs.append(self.b.input(placeholder.name, example_of(placeholder)))
-            self._copy_notes(placeholder, inputs[-1])
-        self.b.set_outputs(self.b.replay(self.graph, inputs, self._emit))
-        return self.b.finish()
+    def copy(self, node: Node) -> None:
+        if node.op == "get_attr":
+            return  # it is written for the node that reads it
+        own, self.origin = self.origin, replace(self.origin, node="")
+        inputs = self._parameters(node)
+        inputs |= {x: self._read(node, x) for x in node.all_input_nodes if x not in inputs}
+        value = self.graph.node_copy(node, inputs.__getitem__)
+        write_origin(value.meta, own)
+        self.origin = own
+        if node in self._plan.narrow_writes:
+            value = self._rounded(value, self._plan.narrow[node])
+            self.origin = replace(own, node="")
+        if node in self._plan.grids:
+            value = self._rounded(value, self._plan.grids[node])
+        self._values[node] = value
 
-    def _copy_notes(self, old: Node, new: Node) -> None:
-        set_source(new, read_origin(old.meta).node)
-        if INDEX_BOUND in old.meta:
-            new.meta[INDEX_BOUND] = old.meta[INDEX_BOUND]
+    def _read(self, node: Node, source: Node) -> Node:
+        plan = self._plan
+        if source.op == "get_attr" and source not in plan.grids:
+            return self._constant(self._constants[source])
+        if source.op == "get_attr":
+            grid = plan.grid_read(node, source)
+            steps = grid.quantize(np.nan_to_num(self._constants[source].numpy()))
+            return self._dequantized(self._constant(torch.from_numpy(steps)), grid)
+        if (node, source) not in plan.narrow_reads:
+            return self._values[source]
+        if source not in self._narrowed:
+            self._narrowed[source] = self._rounded(self._values[source], plan.narrow[source])
+        return self._narrowed[source]
 
-    def _emit(self, node: Node, args: Any, kwargs: Any) -> Any:
-        b, name = self.b, name_of(node)
-        if name == QUANTIZE:
-            b.origin = read_origin(node.all_input_nodes[0].meta)
-            stored = b.call(node.target, *args)
-            self.dequantized[node] = b.keep(
-                _quantized.dequantize_per_tensor.default, stored, *args[1:]
+    def _parameters(self, layer: Node) -> dict[Node, Node]:
+        """A bias stays in float where it may not fit int32, or the lowering picks its scale."""
+        found = {}
+        for weight, bias in parameters_of(layer):
+            rounded = self._weights[weight]
+            found[weight] = self._per_channel(rounded, WEIGHT_LIMITS[rounded.bits])
+            given = (
+                self._read(layer, layer.all_input_nodes[0]) if name_of(layer) in WEIGHTED else None
             )
-            self.producers[self.dequantized[node]] = node.all_input_nodes[0].name
-            return stored
-        if name == DEQUANTIZE:
-            return self.dequantized[node.all_input_nodes[0]]
-        if node.target is operator.getitem:
-            result = args[0][args[1]]
-        else:
-            origin = read_origin(node.meta)
-            b.origin = Origin("", origin.modules, origin.line)
-            args = list(args)
-            if node not in self.roots:
-                for index, given in enumerate(node.args):
-                    if isinstance(given, Node) and not reads_wide_input(name, node, given):
-                        args[index] = self._narrow(args[index])
-            if name in WEIGHTED:
-                args[1:3] = self._weights(name, args)
-            elif name in RECURRENT:
-                args[2] = self._recurrent_weights(args)
-            result = b.keep(node.target, *args, **kwargs)
-        if isinstance(result, Node):
-            self._copy_notes(node, result)
-        return result
+            if given is None or grid_of(given).dtype == "int16":
+                found[bias] = self._constant(torch.from_numpy(rounded.bias))
+                continue
+            scales = np.resize(rounded.scales.astype(np.float64), len(rounded.bias))
+            scales *= grid_of(given).scale
+            steps = np.rint(rounded.bias / scales).astype(np.int32)
+            found[bias] = self._per_channel(Rounded(steps, scales, steps), (-(2**31), 2**31 - 1))
+        return found
 
-    def _narrow(self, x: Any) -> Any:
-        if name_of(x) != DEQUANTIZE or grid_of(x).dtype == "int8":
-            return x
-        if x not in self.narrowed:
-            grid = self.narrow_grids[self.producers[x]]
-            parameters = (grid.scale, grid.zero_point, *grid.limits, torch.int8)
-            stored = self.b.keep(_quantized.quantize_per_tensor.default, x, *parameters)
-            self.narrowed[x] = self.b.keep(
-                _quantized.dequantize_per_tensor.default, stored, *parameters
-            )
-        return self.narrowed[x]
+    def _per_channel(self, rounded: Rounded, limits: tuple[int, int]) -> Node:
+        steps = torch.from_numpy(np.ascontiguousarray(rounded.steps))
+        scales = self._constant(torch.from_numpy(rounded.scales.astype(np.float64)))
+        arguments = (self._constant(steps), scales, None, rounded.axis, *limits, steps.dtype)
+        return self._call("dequantize_per_channel", arguments, torch.float32)
 
-    def _constant(self, steps: Array, scales: Array, axis: int = 0) -> Node:
-        values = torch.from_numpy(np.ascontiguousarray(steps))
-        limits = (-127, 127) if steps.dtype == np.int8 else (-(2**31), 2**31 - 1)
-        parameters = (
-            torch.from_numpy(scales.astype(np.float64)),
-            None,
-            axis,
-            *limits,
-            values.dtype,
-        )
-        node: Node = self.b.keep(_quantized.dequantize_per_channel.default, values, *parameters)
+    def _rounded(self, value: Node, grid: Grid) -> Node:
+        dtype = getattr(torch, grid.dtype)
+        return self._dequantized(self._call("quantize_per_tensor", _on(value, grid), dtype), grid)
+
+    def _dequantized(self, steps: Node, grid: Grid) -> Node:
+        return self._call("dequantize_per_tensor", _on(steps, grid), torch.float32)
+
+    def _call(self, name: str, arguments: tuple[Any, ...], dtype: torch.dtype) -> Node:
+        target = getattr(self._operators, name).default
+        node = self.graph.create_node("call_function", target, arguments, name=name)
+        node.meta["val"] = torch.empty(shape_of(arguments[0]), dtype=dtype, device="meta")
+        write_origin(node.meta, self.origin)
         return node
 
-    def _weights(self, name: str, args: list[Any]) -> list[Node]:
-        input_scale, rows, bias = grid_of(args[0]).scale, args[1].numpy(), args[2].numpy()
-        transposed = name == "conv_transpose2d"
-        groups = args[6] if transposed else 1
-        rows = transposed_rows(rows, groups) if transposed else rows
-        scales = weight_scales(rows, bias, input_scale, 255)
-        if name == "linear" and not self.per_channel_linear:
-            scales = np.full_like(scales, scales.max())
-        # Torch's layout of a transposed convolution has no axis of all the output channels.
-        by_input = transposed and rows.shape[:2] == (groups, 1)
-        if transposed and not by_input:
-            scales = np.tile(scales.reshape(groups, -1).max(0), groups)
-        result = quantize_weights(rows, bias, input_scale, scales)
-        if transposed and not by_input:
-            steps = transposed_rows(result.weights, groups)
-            weights = self._constant(steps, scales[: steps.shape[1]], axis=1)
-        else:
-            weights = self._constant(result.weights, scales)
-        return [weights, self._constant(result.bias, scales.astype(np.float64) * input_scale)]
-
-    def _recurrent_weights(self, args: list[Any]) -> list[Node | Tensor]:
-        """Biases stay in float, since the lowering chooses the scale of the hidden state."""
-        matrices, biases = args[2][:2], args[2][2:]
-        # The hidden state's scale is at least this.
-        inputs = ((grid_of(args[0]).scale, 255), (Grid.wide(1).scale, 32768))
-        quantized: list[Node | Tensor] = []
-        for matrix, bias, (scale, reach) in zip(matrices, biases, inputs, strict=True):
-            scales = weight_scales(matrix.numpy(), bias.numpy(), scale, reach)
-            steps = quantize_weights(matrix.numpy(), bias.numpy(), scale, scales).weights
-            quantized.append(self._constant(steps, scales))
-        return [*quantized, *biases]
+    def _constant(self, value: Tensor) -> Node:
+        name = self._buffers.setdefault(id(value), f"constant_{len(self._buffers)}")
+        self.root.register_buffer(name, value)
+        node = self.graph.get_attr(name)
+        node.meta["val"] = value.to("meta")
+        return node
 
 
-def reads_wide_input(name: str, reader: Node, given: Node) -> bool:
-    """As `reads_wide`, for a node of PT2E's graph, whose dequantize nodes have no shape."""
-    if name_of(given) == DEQUANTIZE and "val" not in given.meta:
-        given.meta["val"] = given.all_input_nodes[0].all_input_nodes[0].meta["val"]
-    return reads_wide(name, reader, given)
+def _on(value: Node, grid: Grid) -> tuple[Any, ...]:
+    return value, grid.scale, grid.zero_point, *grid.limits, getattr(torch, grid.dtype)

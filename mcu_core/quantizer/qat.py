@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from mcu_core.base.errors import DataError, ModelError
-from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.frontend import check_prepared, prepare
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
@@ -20,11 +19,9 @@ from mcu_core.fx.structure import RECURRENT, SELECTING, WEIGHTED, Structure, par
 from mcu_core.ir.grids import Grid, Range
 from mcu_core.model.memory_format import TensorSpec, inverse
 from mcu_core.model.signature import is_tensor
+from mcu_core.quantizer.ranges import needed_ranges, softmax_axes
+from mcu_core.quantizer.statistics import Statistics, row_maxima
 from mcu_core.stages.programs import FloatProgram, ProgramModule
-
-with upstream_logs_hidden():  # These import torchao, which prints as it loads.
-    from mcu_core.quantizer.observers import Statistics, row_maxima
-    from mcu_core.quantizer.ranges import needed_ranges, softmax_axes
 
 # How far a range shrinks towards that of each batch.
 _MOMENTUM = 0.01

@@ -11,9 +11,9 @@ from torch.fx import Node
 
 from mcu_core.base.arrays import Array
 from mcu_core.fx.builder import arguments_of, dtype_of, name_of
-from mcu_core.fx.structure import INDEX_BOUND, JOINING, SELECTING, Chain, Structure
+from mcu_core.fx.structure import INDEX_BOUND, SELECTING, Chain, Structure
 from mcu_core.ir.grids import MASKED, Range, fill_undefined
-from mcu_core.quantizer.observers import Statistics, is_whole
+from mcu_core.quantizer.statistics import Statistics, is_whole
 
 # A value this far below its row's maximum adds nothing to a softmax, with a margin for new data.
 _SOFTMAX_DEPTH = 12.0
@@ -43,7 +43,10 @@ def pure_gain(chain: Chain) -> float | None:
     return gain if 1e-12 < gain < 1e12 else None
 
 
-def needed_ranges(structure: Structure, statistics: Mapping[Node, Statistics]) -> dict[Node, Range]:
+def needed_ranges(
+    structure: Structure, statistics: Mapping[Node, Statistics], steps: int = 256
+) -> dict[Node, Range]:
+    """`steps` is how finely the results of functions are told apart."""
     possible: dict[Node, Statistics] = {}
     unseen_masks: set[Node] = set()
     for node in structure.stored:
@@ -56,7 +59,8 @@ def needed_ranges(structure: Structure, statistics: Mapping[Node, Statistics]) -
         possible[node] = replace(statistics[node], range=values)
     needed: dict[Node, Range] = {}
     for node in reversed(structure.stored):
-        wishes = [_needed_by(structure, x, node, possible, needed) for x in structure.readers[node]]
+        readers = structure.readers[node]
+        wishes = [_needed_by(structure, x, node, possible, needed.get(x), steps) for x in readers]
         needed[node] = reduce(Range.hull, wishes or [possible[node].range])
     return needed
 
@@ -80,9 +84,10 @@ def _needed_by(
     reader: Node,
     node: Node,
     statistics: Mapping[Node, Statistics],
-    needed: Mapping[Node, Range],
+    result: Range | None,
+    steps: int,
 ) -> Range:
-    kind, result = structure.kind(reader), needed.get(reader)
+    kind = structure.kind(reader)
     seen, sample = statistics[node].range, statistics[node].sample
     if kind == "chain":
         chain = structure.chains[reader]
@@ -90,8 +95,8 @@ def _needed_by(
             return seen.within(Range(result.low / gain, result.high / gain))
         if seen.span <= 255 and sample.any() and is_whole(sample):
             return seen  # already exact
-        trimmed = _without_flat_ends(chain, seen, result)
-        return _without_flat_ends(chain, trimmed, result) if seen.is_masked else trimmed
+        trimmed = _without_flat_ends(chain, seen, result, steps)
+        return _without_flat_ends(chain, trimmed, result, steps) if seen.is_masked else trimmed
     if kind == "softmax":
         return seen.within(Range(statistics[node].softmax_floor - _SOFTMAX_DEPTH, math.inf))
     if kind in ("amax", "argmax", "max_pool2d", "maximum") and seen.is_masked:
@@ -99,7 +104,7 @@ def _needed_by(
         return Range(lowest - 0.25 * Range(lowest, seen.high).span, seen.high)
     if result is None:
         return seen
-    if kind in SELECTING | JOINING:
+    if structure.moves(reader):
         # Only what the reader gave up. Its own extremes are those of fewer values than ours.
         full = statistics[reader].range
         low = result.low if result.low > full.low else -math.inf
@@ -110,7 +115,7 @@ def _needed_by(
     return seen
 
 
-def _without_flat_ends(chain: Chain, seen: Range, result: Range | None) -> Range:
+def _without_flat_ends(chain: Chain, seen: Range, result: Range | None, steps: int) -> Range:
     """Drops the inputs for which the function has saturated, as a sigmoid does."""
     if seen.high <= seen.low:
         return seen
@@ -118,7 +123,7 @@ def _without_flat_ends(chain: Chain, seen: Range, result: Range | None) -> Range
     table = fill_undefined(evaluate(chain, points))
     table = np.nan_to_num(table if result is None else np.clip(table, *result))
     # A quarter of a step, and less than one for a result that is a whole number.
-    tolerance = 0.5 if result is None else result.span / 1024
+    tolerance = 0.5 if result is None else result.span / steps / 4
     rising, falling = (np.flatnonzero(np.abs(table - table[end]) > tolerance) for end in (0, -1))
     if not rising.size or not falling.size:
         return seen

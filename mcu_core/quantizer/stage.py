@@ -1,100 +1,185 @@
-"""The Quantize stage: decompose, observe with PT2E, plan the grids, convert."""
+"""The Quantize stage: decompose, calibrate, choose grids and weights, and write the graph."""
 
-import copy
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
-import torch
-from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
+from torch.fx import Node
 
 from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import DataError, McuError
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
-from mcu_core.fx.builder import set_source
+from mcu_core.fx.builder import name_of
 from mcu_core.fx.structure import Structure
 from mcu_core.ir.grids import Range
-from mcu_core.quantizer.calibration import run_calibration
+from mcu_core.model.signature import Signature
+from mcu_core.quantizer import four_bits, reporting
+from mcu_core.quantizer.batching import BatchedGraph, Run
+from mcu_core.quantizer.calibration import check_calibration, learned_ranges, measure_ranges
 from mcu_core.quantizer.checking import check_decomposed
+from mcu_core.quantizer.draft import Draft
 from mcu_core.quantizer.finishing import finish
-from mcu_core.quantizer.observers import RangeObserver, Statistics
-from mcu_core.quantizer.options import CalibrationMethod
-from mcu_core.quantizer.planning import plan_grids
-from mcu_core.quantizer.ranges import softmax_axes
+from mcu_core.quantizer.layers import weighted_layers
+from mcu_core.quantizer.naming import Names
+from mcu_core.quantizer.number_types import SPECTRA, prefers_wide
+from mcu_core.quantizer.options import QuantizeOptions
+from mcu_core.quantizer.output_ranges import natural_limits, stretched_ranges, with_ranges
+from mcu_core.quantizer.planning import Choices, Plan, Planner
+from mcu_core.quantizer.samples import Picker, values_per_call
+from mcu_core.quantizer.search import all_wide
+from mcu_core.quantizer.tuning import FINE, Tuner
 from mcu_core.stages.context import Context
-from mcu_core.stages.programs import FloatProgram, QuantizedProgram, TorchProgram
+from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 
-# Stands in for the values within a learned range: most lie near its middle.
-_BELL = 0.5 + 0.5 * np.arctanh(np.linspace(-0.999, 0.999, 1000)) / np.arctanh(0.999)
-
-
-class IntegerQuantizer(Quantizer):  # type: ignore[misc]
-    """Puts an observer on each stored tensor. Sharing is settled after calibration."""
-
-    def __init__(self, stored: Collection[str], calls: int) -> None:
-        super().__init__()
-        self._stored, self._calls = stored, calls
-
-    def annotate(self, model: GraphModule) -> GraphModule:
-        for node in model.graph.nodes:
-            if node.name in self._stored:
-                observer = RangeObserver.with_args(
-                    calls=self._calls, softmax_axes=softmax_axes(node)
-                )
-                spec = QuantizationSpec(torch.int8, observer, -128, 127, torch.per_tensor_affine)
-                node.meta["quantization_annotation"] = QuantizationAnnotation(output_qspec=spec)
-        return model
-
-    def validate(self, model: GraphModule) -> None:
-        """Decomposition has already refused what cannot be quantized."""
+# Each trial runs about this many stored values, within these numbers of calls.
+_TRIAL_VALUES = 1 << 23
+_FEWEST_CALLS, _MOST_CALLS, _MOST_CALLS_WITH_STATE = 12, 256, 512
 
 
 def quantize_program(
     program: FloatProgram, calibration: Calibration, context: Context
 ) -> QuantizedProgram:
-    options = context.options
     with isolated():
         decomposed = program if program.learned_ranges else decompose(program)
-        structure = Structure(decomposed.module.graph)
-        stored = {node.name: node for node in structure.stored}
-        module = GraphModule(decomposed.module, copy.deepcopy(decomposed.module.graph))
-        observed = prepare_pt2e(module, IntegerQuantizer(stored, max(len(calibration), 1)))
-    if program.learned_ranges:  # one run shows the observers the constants
-        zeros = [np.zeros(spec.physical_shape, spec.dtype) for spec in program.signature.inputs]
-        TorchProgram(observed, program.signature, program.states).start()(zeros)
-    else:
-        run_calibration(observed, decomposed, calibration, context)
-    with isolated():
-        observers = {
-            stored[node.all_input_nodes[0].name]: observed.get_submodule(node.target)
-            for node in observed.graph.nodes
-            if node.op == "call_module"
-        }
-        statistics = {
-            node: _statistics(node, observer, program, options.calibration_method)
-            for node, observer in observers.items()
-        }
-        plan = plan_grids(structure, statistics, len(program.states), bool(program.learned_ranges))
-        for node, observer in observers.items():
-            observer.use(plan.grids[node])
-        clipped = {node.name for node in plan.clipped}
-        for node in observed.graph.nodes:
-            if node.name in clipped:
-                set_source(node, "")
-        narrow = {node.name: grid for node, grid in plan.narrow.items()}
-        converted = convert_pt2e(observed, fold_quantize=False)
-        module = finish(converted, narrow, options.per_channel_linear)
-    check_decomposed(program, decomposed, calibration)
-    return QuantizedProgram(module, program.signature, program.states)
+        return _Quantization(program, decomposed, calibration, context).run()
 
 
-def _statistics(
-    node: Node, observer: RangeObserver, program: FloatProgram, method: CalibrationMethod
-) -> Statistics:
-    if node.op == "get_attr":
-        return observer.statistics(None)
-    if not program.learned_ranges:
-        return observer.statistics(method)
-    learned = Range(*program.learned_ranges[node.name])
-    return Statistics(learned, np.interp(_BELL, (0, 1), learned).astype(np.float32))
+class _Quantization:
+    def __init__(
+        self,
+        original: FloatProgram,
+        program: FloatProgram,
+        calibration: Calibration,
+        context: Context,
+    ) -> None:
+        self.original, self.program = original, program
+        self.calibration, self.context = calibration, context
+        self.options: QuantizeOptions = context.options
+        self.structure = Structure(program.module.graph)
+        self.names = Names(program, self.structure)
+        self.fixed = self.names.matching(self.options.precision_by_pattern())
+        self.stretched: Mapping[Node, Range] = {}
+
+    def run(self) -> QuantizedProgram:
+        program, graph, learned = self.program, self.structure.graph, self.program.learned_ranges
+        optional, fixed = self._four_bit_layers()
+        if not learned:
+            check_calibration(program, self.calibration, self.context)
+        elif (optional or fixed) and not self.calibration:
+            raise DataError("4-bit weights are fitted to calibration data. Pass about 100 samples.")
+        picker = self._picker(bool(optional or fixed))
+        exact = Run(BatchedGraph(graph))
+        planner = self._planner(exact, picker)
+        check_decomposed(self.original, program, self.calibration)
+        draft = Draft(exact, planner, self._first_choices(planner), self._per_tensor_layers())
+        draft = draft.with_nearest_weights()
+        # Training has fitted the weights to plain rounding, and the model to int8.
+        if not learned or optional or fixed:
+            tuner = Tuner(draft, picker.sets(), self._planner, self.context)
+            if not learned:
+                tuner.improve()
+            tuner.pack(optional, fixed)
+            draft = tuner.draft
+            if tuner.distance > FINE and not program.states:  # a state's first calls stand out
+                diagnostics = self.context.diagnostics
+                reporting.warn_of_stretched_ranges(planner.statistics, self.names, diagnostics)
+        reporting.record(draft, self.names, self.context.diagnostics)
+        changed = draft.planner.clipped(draft.plan).union(draft.changed)
+        module = finish(graph, draft.exact.constants, draft.plan, draft.weights, changed)
+        return QuantizedProgram(module, self._signature(draft.plan), program.states)
+
+    def _picker(self, four_bit: bool) -> Picker:
+        states = len(self.program.states)
+        affordable = _TRIAL_VALUES * (4 if four_bit else 1) // values_per_call(self.structure)
+        calls = min(
+            max(affordable, _FEWEST_CALLS), _MOST_CALLS_WITH_STATE if states else _MOST_CALLS
+        )
+        return Picker(len(self.calibration), calls, states)
+
+    def _planner(self, exact: Run, picker: Picker | None = None) -> Planner:
+        program, structure = self.program, self.structure
+        if self.calibration:
+            statistics = measure_ranges(
+                program, structure, exact, self.calibration, self.context, picker
+            )
+        if program.learned_ranges:
+            statistics = learned_ranges(program, structure)
+        wanted = self.options.range_by_output()
+        automatic = self.options.activations != "int8"
+        self.stretched = stretched_ranges(
+            structure, statistics, self.names.outputs, wanted, automatic
+        )
+        statistics = with_ranges(statistics, self.stretched)
+        return Planner(structure, statistics, len(program.states), bool(program.learned_ranges))
+
+    def _first_choices(self, planner: Planner) -> Choices:
+        """What is int16 before any run of the model."""
+        structure, activations = self.structure, self.options.activations
+        wide = [node for node, precision in self.fixed.items() if precision == "int16"]
+        narrow = [x for x in self.fixed if x not in wide and not structure.moves(x)]
+        choices = Choices(narrow=frozenset(narrow)).widening(
+            planner.cheaply_widened(planner.feedback), "a state adds up its roundings"
+        )
+        read = [source for node in wide for source in structure.sources(node)]
+        choices = choices.widening(wide + read, "the option precision", wide)
+        if activations == "int8":
+            return choices
+        if activations == "int16":
+            choices = all_wide(planner, choices, "the option activations")
+        delicate = [
+            source
+            for source, readers in structure.readers.items()
+            if any(prefers_wide(structure, reader) for reader in readers)
+        ]
+        delicate += [x for x in structure.stored if structure.kind(x) in SPECTRA]
+        choices = replace(choices, roomy=frozenset(delicate))
+        choices = choices.widening(delicate, "its operator needs a wide range")
+        stretched = [x for x, values in self.stretched.items() if _much_wider(values, planner, x)]
+        choices = choices.widening(stretched, "room for values beyond calibration")
+        return choices.widening(planner.too_coarse(), "int8 would spoil the next result")
+
+    def _per_tensor_layers(self) -> list[Node]:
+        layers, options = weighted_layers(self.structure.graph), self.options
+        if options.weights == "per-tensor":
+            return layers
+        if options.weights == "per-channel" or options.per_channel_linear:
+            return []
+        return [layer for layer in layers if name_of(layer) == "linear"]
+
+    def _four_bit_layers(self) -> tuple[list[Node], list[Node]]:
+        """Those that get 4 bits unless they are sensitive, and those that the user has fixed."""
+        by_layer = {self.structure.producer(node): kind for node, kind in self.fixed.items()}
+        asked = [layer for layer, precision in by_layer.items() if precision == "int4"]
+        fixed = list(filter(four_bits.can_be_packed, asked))
+        if asked and not fixed:
+            raise McuError(
+                "The option precision gives int4 to no layer that can have it. Only linear layers "
+                "and convolutions can, and not depthwise or transposed ones."
+            )
+        large = (
+            four_bits.large_layers(self.structure.graph) if self.options.weight_bits == 4 else []
+        )
+        optional = [layer for layer in large if layer not in by_layer]
+        if (optional or fixed) and self.options.weights == "per-tensor":
+            raise McuError(
+                "4-bit weights need a scale for each channel. Leave out weights=per-tensor."
+            )
+        return optional, fixed
+
+    def _signature(self, plan: Plan) -> Signature:
+        """Notes at which ends of its grid an output may have been cut off."""
+        signature, outputs = self.program.signature, []
+        for spec, node in zip(signature.outputs, self.names.outputs.values(), strict=True):
+            if node in plan.grids:
+                held = plan.grid_read(self.structure.graph.output_node(), node).range
+                limits, slack = natural_limits(self.structure, node), 0.01 * held.span
+                spec = replace(
+                    spec, clips=(limits.low < held.low - slack, limits.high > held.high + slack)
+                )
+            outputs.append(spec)
+        return replace(signature, outputs=tuple(outputs))
+
+
+def _much_wider(values: Range, planner: Planner, node: Node) -> bool:
+    seen = planner.statistics[node].sample
+    return values.span > 3 * Range(float(seen.min()), float(seen.max())).span

@@ -1,4 +1,7 @@
-"""Finds the tensors for which int8 is too coarse, and knows which operators have int16."""
+"""Finds tensors for which int8 is too coarse, from their neighbours alone.
+
+These rules need no run of the model, and only pick tensors that cheap operators write and read.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,16 +14,12 @@ from mcu_core.base.arrays import Array
 from mcu_core.fx.builder import constant_of, shape_of
 from mcu_core.fx.structure import JOINING, RECURRENT, SELECTING, Chain, Structure
 from mcu_core.ir.grids import Grid, fill_undefined
+from mcu_core.quantizer.number_types import COSTLY, can_read_wide, can_write_wide
 from mcu_core.quantizer.ranges import evaluate
-from mcu_core.stages.registry import registry
 
 # The share of a result's spread that the rounding of one operand may cost.
 _TOO_NOISY = 0.04
-_LONGEST_WIDE_SUM = 1 << 15
-
 _MOVING = (SELECTING | JOINING) - {"max_pool2d"}
-_READS_WIDE = _MOVING | {"add", "sub", "mul", "addcmul", "sum", "mean", "chain", "output"}
-_WRITES_WIDE = _READS_WIDE | {"placeholder", "get_attr", "softmax", "log_softmax", "_to_copy"}
 
 
 def _magnitude(values: Array) -> float:
@@ -36,21 +35,14 @@ def relative_error(got: Array, wanted: Array) -> float:
     return _magnitude(got - wanted) / spread(wanted)
 
 
-def reads_wide(name: str, reader: Node, source: Node) -> bool:
-    """`name` is the reader's kind."""
-    if name in RECURRENT:
-        return source is not reader.args[0]
-    if name in ("sum", "mean"):
-        return math.prod(shape_of(source)) <= _LONGEST_WIDE_SUM * math.prod(shape_of(reader))
-    lowering = registry().lowerings().get(name)
-    return name in _READS_WIDE or (lowering is not None and lowering.reads_int16)
+def _reads_cheaply(structure: Structure, reader: Node, source: Node) -> bool:
+    cheap = structure.kind(reader) not in COSTLY | {"max_pool2d"}
+    return cheap and can_read_wide(structure, reader, source)
 
 
-def can_write_wide(structure: Structure, node: Node) -> bool:
-    kind = structure.kind(node)
-    if (lowering := registry().lowerings().get(kind)) and lowering.writes_int16:
-        return True
-    return kind in _WRITES_WIDE or (kind in RECURRENT and bool(node.args[1]))
+def writes_cheaply(structure: Structure, node: Node) -> bool:
+    cheap = structure.kind(node) not in (COSTLY | {"max_pool2d"}) - {"softmax"}
+    return cheap and can_write_wide(structure, node)
 
 
 def feedback_paths(structure: Structure, states: Iterable[tuple[Node, Node]]) -> set[Node]:
@@ -59,11 +51,9 @@ def feedback_paths(structure: Structure, states: Iterable[tuple[Node, Node]]) ->
     for read, write in states:
         reached = {read}
         for node in structure.stored:
-            kind, producer = structure.kind(node), structure.producer(node)
-            carried = (
-                x in reached and reads_wide(kind, producer, x) for x in structure.sources(node)
-            )
-            if can_write_wide(structure, node) and any(carried):
+            sources = reached.intersection(structure.sources(node))
+            carried = any(_reads_cheaply(structure, node, x) for x in sources)
+            if carried and writes_cheaply(structure, node):
                 reached.add(node)
         path = reached & {write}
         for node in reversed(structure.stored):
@@ -82,7 +72,7 @@ def too_coarse(
     for node in reversed(structure.stored):
         for reader in structure.readers[node]:
             kind = structure.kind(reader)
-            if not reads_wide(kind, structure.producer(reader), node):
+            if not _reads_cheaply(structure, reader, node):
                 continue
             # What is summed or moved into a fine tensor must be fine too.
             passes_on = reader in found and kind in {"sum", "mean", "cat"}
@@ -102,7 +92,7 @@ def spoils_a_reader(
 
 
 def _is_last_state(structure: Structure, node: Node) -> bool:
-    while structure.kind(node) in SELECTING:
+    while structure.selects(node):
         node = structure.sources(node)[0]
     return structure.kind(node) in RECURRENT
 

@@ -60,7 +60,7 @@ def test_compile_uses_the_trained_weights_and_the_learned_ranges():
     misleading = list(100 * torch.randn(32, 1, 4))
     build = mcu.compile(copy.deepcopy(trainable), (x[:1],), "cortex-m4")
     assert distance(build.run(x[:1], simulator="reference"), 2 * x[:1]) < 0.03
-    with pytest.warns(mcu.errors.McuWarning, match="is off by"):
+    with pytest.warns(mcu.McuWarning, match="is off by"):
         other = mcu.compile(trainable, (x[:1],), "cortex-m4", misleading)
     for each in (build, other):
         assert each.signature.inputs[0].scale == pytest.approx(3 / 255, rel=0.05)

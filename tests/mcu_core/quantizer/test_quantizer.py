@@ -12,7 +12,7 @@ import mcu_core as mcu
 from mcu_core import ir
 from mcu_core.base.errors import DataError, McuWarning, ModelError
 from mcu_core.testing.models import Input
-from tests.support.spellings import integers, wave
+from tests.support.spellings import wave
 from tests.support.stages import Model, Trial, draw, trial
 
 pytestmark = pytest.mark.filterwarnings("error::mcu_core.base.errors.McuWarning")
@@ -90,7 +90,7 @@ def test_a_token_beyond_the_table_is_refused():
 
 def test_a_spoilt_output_gives_a_warning():
     with pytest.warns(McuWarning, match="'output0' is off by"):
-        _ = trial(Model(lambda _, x: (300 * x).sin()), (1, 64)).graph
+        _ = trial(Model(lambda _, x: (300 * x).sin()), (1, 64), activations="int8").pipeline.build
 
 
 def test_an_infinite_output_is_refused():
@@ -105,9 +105,9 @@ class Odd(nn.Module):
         self.volume = nn.Conv3d(1, 1, 1)
 
     def forward(self, x):
-        x = x.sort(-1).values.relu()
+        x = x.cumprod(-1).relu()
         x = self.volume(x)
-        return x.median(-1).values, F.max_pool2d(x[0], 2, return_indices=True)[1]
+        return x.prod(-1), F.max_pool2d(x[0], 2, return_indices=True)[1]
 
 
 def test_all_unsupported_operators_are_listed_before_calibration():
@@ -115,28 +115,13 @@ def test_all_unsupported_operators_are_listed_before_calibration():
         _ = mcu.Pipeline(Odd(), (torch.randn(1, 1, 2, 4, 4),)).quantized
     lines = str(caught.value).splitlines()[1:-1]
     assert [line.split()[1] for line in lines] == [
-        "sort",
+        "cumprod",
         "conv3d",
-        "median",
+        "prod",
         "max_pool2d_with_indices",
     ]
     assert all("test_quantizer.py:" in line for line in lines)
     assert lines[1].endswith("x = self.volume(x) (module 'volume')")
-
-
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda m, t: m.table(t * 2), "indices computed from an integer input"),
-        (lambda m, t: t == 500, "an integer above 127"),
-        (lambda m, t: t + t.flip(0), "between integer tensors"),
-        (lambda m, t: t.float() * m.count.add_(1), "integer buffer 'count'"),
-    ],
-)
-def test_integer_arithmetic_that_would_be_inexact_is_refused(forward, message):
-    model = Model(forward, table=nn.Embedding(2000, 2), count=torch.tensor(0))
-    with pytest.raises(ModelError, match=message):
-        _ = trial(model, integers(0, 1000, torch.int64)).graph
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,212 @@
+"""`activations=auto`: finds the cheapest set of int16 tensors that recovers the loss."""
+
+import bisect
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.fx import Node
+
+from mcu_core.ir.grids import Grid
+from mcu_core.quantizer.batching import Run
+from mcu_core.quantizer.draft import Draft
+from mcu_core.quantizer.judging import Judge
+from mcu_core.quantizer.number_types import COSTLY
+from mcu_core.quantizer.planning import Choices, Planner
+from mcu_core.quantizer.sensitivity import Sensitivity
+from mcu_core.quantizer.simulation import on_grid
+from mcu_core.quantizer.work import conversion_work, total_work, work_of
+
+# Distances from float, as `Judge` measures them. A model is widened until it is this near,
+GOAL = 0.05
+# or until it is within this factor of what int16 everywhere would reach.
+_NEAR_ENOUGH = 1.15
+# After that, 1% more work must remove this many percent of the squared distance.
+_BARGAIN = 3.0
+_NEGLIGIBLE = 0.004
+_SECOND_THOUGHTS = 3
+
+# A reader, and the tensor that it reads.
+Read = tuple[Node, Node]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Widens a group of tensors, and perhaps lets one costly layer read it."""
+
+    tensor: Node
+    readers: tuple[Node, ...]
+    reads: frozenset[Read]  # that are no longer rounded to int8
+    charges: Mapping[Hashable, float]  # work that several steps may have in common
+    saving: float = 0.0  # of squared distance, after the steps before it
+    work: float = 0.0
+
+
+class _ReadCosts(Sensitivity):
+    """What each reader loses by getting an int8 tensor in place of an int16 one."""
+
+    def __init__(self, exact: Run, planner: Planner, choices: Choices) -> None:
+        structure, plan = planner.structure, planner.plan(choices)
+        super().__init__(exact.graph, exact.constants, structure, plan.grids)
+        self._watched: dict[Read, tuple[Read, Grid, Grid]] = {}
+        for group in dict.fromkeys(planner.groups.values()):
+            wide = planner.wide_grid(group, choices)
+            for reader, source in planner.reads(group):
+                consumer = structure.consumers(reader, source)[0]
+                if (grid := plan.grid_read(consumer, source)).dtype == "int8":
+                    key = (reader if reader in structure.chains else consumer, source)
+                    self._watched[key] = ((reader, source), grid, wide)
+
+    def reading(self, reader: Node, source: Node, value: Tensor) -> Tensor:
+        if (reader, source) not in self._watched:
+            return value
+        key, narrow, wide = self._watched[reader, source]
+        exact = value.detach()
+        return self.watch(key, value, on_grid(exact, narrow) - exact.clamp(*wide.range))
+
+    def by_read(self, judge: Judge) -> dict[Read, float]:
+        reads = [key for key, _, _ in self._watched.values()]
+        try:
+            costs = self.costs(judge)
+        except RuntimeError as error:
+            if "autograd" not in str(error) and "derivative" not in str(error):
+                raise
+            # A plugin's operator has no gradient, so the cheapest tensors are tried first.
+            return dict.fromkeys(reads, _NEGLIGIBLE**2)
+        return {key: costs.get(key, 0) for key in reads}
+
+
+def all_wide(planner: Planner, choices: Choices, why: str) -> Choices:
+    return choices.widening(planner.structure.stored, why, planner.structure.stored)
+
+
+def cheap_only(planner: Planner, choices: Choices) -> Choices:
+    """Forbids int16 in the costly layers that do not have it yet."""
+    structure = planner.structure
+    costly = {x for x in structure.stored if structure.kind(x) in COSTLY - {"softmax"}}
+    wide = {planner.groups[x] for x in choices.wide}
+    free = {x for x in costly - choices.wide_readers if planner.groups[x] not in wide}
+    return replace(choices, narrow=choices.narrow | free)
+
+
+def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
+    """Gradients put the steps in order, and runs of the model show how many are needed."""
+    planner, choices = draft.planner, draft.choices
+    floors = judge.distances(replace(draft, choices=all_wide(planner, choices, "")).simulation())
+    # A part that cannot reach the goal must not hide the loss of those that can.
+    factors = [GOAL / max(GOAL, _NEAR_ENOUGH * floor) for floor in floors]
+    judge, goal = judge.scaled(factors), GOAL
+    floor = max((x * factor for x, factor in zip(floors, factors, strict=True)), default=0.0)
+    costs = _ReadCosts(draft.exact, planner, choices).by_read(judge)
+    steps = _in_order(_possible_steps(planner, choices), costs)
+
+    measured: dict[Hashable, float] = {}
+
+    def distance(candidate: Choices) -> float:
+        key = (frozenset(candidate.wide), candidate.wide_readers, candidate.roomy)
+        if key not in measured:
+            measured[key] = judge.distance(replace(draft, choices=candidate).simulation())
+        return measured[key]
+
+    def after(count: int) -> float:
+        return distance(_taking(choices, steps[:count]))
+
+    # Doubling first keeps the usual short answers quick.
+    enough = 1
+    while enough < len(steps) and after(enough) > goal:
+        enough *= 4
+    enough = min(enough, len(steps))
+    goal = max(goal, after(enough))
+    count = bisect.bisect_left(range(enough), True, enough // 4, key=lambda n: after(n) <= goal)
+    whole = total_work(planner.structure)
+    taken = steps[:count]
+    # An early step may be needless beside later ones, or the last may do alone.
+    for step in sorted(taken[:-1], key=lambda x: -x.work)[:_SECOND_THOUGHTS]:
+        others = [x for x in taken if x is not step]
+        if not _is_bargain(step, goal**2, whole) and distance(_taking(choices, others)) <= goal:
+            taken = others
+
+    reached = distance(_taking(choices, taken))
+    bargains, remaining = [], reached**2
+    for step in steps[count:]:
+        if remaining > _NEGLIGIBLE**2 and _is_bargain(step, remaining, whole):
+            bargains.append(step)
+            remaining = max(remaining - step.saving, floor**2)
+    if bargains and (nearer := distance(_taking(choices, taken + bargains))) < 0.97 * reached:
+        taken, reached = taken + bargains, nearer
+    return _with_headroom(planner, choices, _taking(choices, taken), reached, distance)
+
+
+def _is_bargain(step: _Step, squared_distance: float, whole: float) -> bool:
+    share = min(step.saving / squared_distance, 1)
+    return share > max(_BARGAIN * step.work / whole, 0.005)
+
+
+def _taking(choices: Choices, steps: Sequence[_Step]) -> Choices:
+    savings: dict[Node, float] = {}
+    for step in steps:
+        savings[step.tensor] = savings.get(step.tensor, 0) + step.saving
+    total = sum(savings.values())
+    for step in steps:
+        why = f"{savings[step.tensor] / total:.1%} of the loss that int16 recovers"
+        choices = choices.widening([step.tensor], why, step.readers)
+    return choices
+
+
+def _with_headroom(
+    planner: Planner,
+    before: Choices,
+    chosen: Choices,
+    reached: float,
+    distance: Callable[[Choices], float],
+) -> Choices:
+    """int16 can mostly spare a bit for values beyond the calibrated ones. Tables cannot."""
+    roomy = {
+        tensor
+        for tensor in chosen.wide.keys() - before.wide.keys()
+        if all(x not in planner.structure.chains for x, _ in planner.reads(planner.groups[tensor]))
+    }
+    candidate = replace(chosen, roomy=chosen.roomy | roomy)
+    return candidate if roomy and distance(candidate) <= 1.05 * reached + 1e-3 else chosen
+
+
+def _possible_steps(planner: Planner, choices: Choices) -> list[_Step]:
+    structure, steps = planner.structure, []
+    for group in dict.fromkeys(planner.groups.values()):
+        writers = planner.writers(group)
+        if not any(planner.may_write_wide(x, choices) for x in writers):
+            continue
+        reads = planner.reads(group)
+        able = [pair for pair in reads if planner.may_read_wide(*pair, choices)]
+        cheap = [pair for pair in able if structure.kind(pair[0]) not in COSTLY]
+        costly = dict.fromkeys(reader for reader, source in able if (reader, source) not in cheap)
+        for readers in [(), *((reader,) for reader in costly)]:
+            gained = frozenset(cheap + [pair for pair in able if pair[0] in readers])
+            layers = [*group.members, *(reader for reader, _ in gained)]
+            charges: dict[Hashable, float] = {x: work_of(structure, x) for x in layers}
+            charges |= {(x, "copy"): conversion_work(x) for r, x in reads if (r, x) not in gained}
+            steps.append(_Step(writers[0], readers, gained, charges))
+    return steps
+
+
+def _in_order(steps: list[_Step], costs: Mapping[Read, float]) -> list[_Step]:
+    """Greedily, by the saving for each unit of work that earlier steps have not paid for."""
+    unsaved, paid, ordered = dict(costs), set[Hashable](), []
+    negligible = 1e-6 * min(sum(costs.values()), GOAL**2)
+
+    def valued(step: _Step) -> tuple[float, float]:
+        work = math.fsum(x for key, x in step.charges.items() if key not in paid)
+        return math.fsum(unsaved.get(read, 0) for read in step.reads), work
+
+    values = {index: valued(step) for index, step in enumerate(steps)}
+    while values := {index: value for index, value in values.items() if value[0] > negligible}:
+        best = max(values, key=lambda index: values[index][0] / (values[index][1] + 1))
+        step, (saving, work) = steps[best], values.pop(best)
+        ordered.append(replace(step, saving=saving, work=work))
+        paid.update(step.charges)
+        unsaved.update(dict.fromkeys(step.reads, 0.0))
+        for index in values:
+            if not step.charges.keys().isdisjoint(steps[index].charges):
+                values[index] = valued(steps[index])
+    return ordered
