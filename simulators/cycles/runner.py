@@ -63,7 +63,7 @@ class CycleRunner(FirmwareRunner):
     def layer_costs(self, request: Request) -> list[LayerCost]:
         if not self.bundle.layout.layers:
             return []
-        listing, layers = self.trace(request)
+        listing, layers = self.executed_blocks(request)
         code = cache(lambda block: listing.between(*block))
 
         @cache
@@ -78,7 +78,7 @@ class CycleRunner(FirmwareRunner):
             for layer in layers
         ]
 
-    def trace(self, request: Request) -> tuple[Listing, list[LayerBlocks]]:
+    def executed_blocks(self, request: Request) -> tuple[Listing, list[LayerBlocks]]:
         """Runs the inference once more, on a QEMU that logs what it executes."""
         image = self.platform.image(self.bundle, traced=True)
         with tempfile.TemporaryDirectory(prefix="mcuflow-") as folder:
