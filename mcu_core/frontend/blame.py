@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from mcu_core.base.memory import is_out_of_memory
+
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?!\s*File ") *([^\n]*))?')
 # An exported program may name the torch of another machine.
 _NOT_THE_USERS = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key>")
@@ -24,7 +26,7 @@ def hand_over(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def is_models_fault(error: BaseException) -> bool:
     """Whether mcuflow's last step before the error was to hand over."""
-    if isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         return False
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [code for code in codes if _is_ours(code.co_filename)][-1:] == [hand_over.__code__]
