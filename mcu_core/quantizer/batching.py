@@ -26,7 +26,10 @@ _ON_IMAGES = frozenset(
     | {"upsample_bilinear2d"}
 )
 # These count axes from the last.
-_ON_LAST_AXES = frozenset({"linear", "layer_norm", "pad", "constant_pad_nd", "matmul"})
+_ON_LAST_AXES = frozenset(
+    {"linear", "layer_norm", "pad", "constant_pad_nd", "matmul"}
+    | {f"mcuflow::{name}" for name in ("stft", "istft", "spectrogram")}
+)
 # The second argument of these is an axis, or a list of axes.
 _ALONG_AXES = frozenset({"slice", "softmax", "log_softmax", "amax", "sum", "mean", "index_select"})
 
@@ -41,7 +44,6 @@ class BatchedGraph:
         self.varying = set(self.placeholders)
         self.functions: dict[Node, Batched] = {}
         self.constants = {node: constant_of(node) for node in graph.find_nodes(op="get_attr")}
-        self._looped: set[Node] = set()
         last_user: dict[Node, Node] = {}
         for node in graph.nodes:
             last_user.update(dict.fromkeys(node.all_input_nodes, node))
@@ -54,7 +56,7 @@ class BatchedGraph:
             self.freed_after[user].append(node)
 
     def _function(self, node: Node) -> Batched:
-        """vmap is right for all. The others only spare its overhead, or a rule that it lacks."""
+        """`_mapped` is right for all. The others are quicker."""
         name = name_of(node)
         varying = [x for x in node.all_input_nodes if x in self.varying]
         if not varying or node.target is operator.getitem or name in _ON_LAST_AXES:
@@ -106,11 +108,9 @@ class BatchedGraph:
             return _plain(node, {**inputs, **dict(zip(varying, values, strict=True))})
 
         columns = [inputs[x] for x in varying]
-        if node not in self._looped:
-            try:
-                return torch.vmap(one_sample)(*columns)
-            except RuntimeError:  # it has no rule for this operator
-                self._looped.add(node)
+        # For other operators vmap has no rule, and prints a warning on each call.
+        if "::" not in name_of(node):
+            return torch.vmap(one_sample)(*columns)
         return upstream.tree_map(lambda *each: torch.stack(each), *map(one_sample, *columns))
 
 

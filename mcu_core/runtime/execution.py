@@ -6,16 +6,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from mcu_core.base.arrays import Array, Step
 from mcu_core.base.errors import McuError, warn
 from mcu_core.base.upstream_logs import upstream_logs_hidden
+from mcu_core.data.dataset import Dataset
 from mcu_core.data.recordings import samples_for
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.iteration import IterationResult
 from mcu_core.runtime.build import Build
+from mcu_core.runtime.saturation import SaturationWatch
 from mcu_core.stages.registry import registry
 
 # Saved graphs that can run in a simulator's place.
@@ -43,6 +45,23 @@ def run_samples(
     dataset = samples_for(build, data)
     name = simulator if simulator in GRAPHS else build.choose_simulator(simulator, options)
     assert name is not None
+    watch = SaturationWatch(build.outputs)
+    with closing(_results(build, dataset, name, options, jobs, executor)) as results:
+        for result in results:
+            if name != "float":
+                watch.add(list(result.values()))
+            yield result
+    watch.report()
+
+
+def _results(
+    build: Build,
+    dataset: Dataset,
+    name: str,
+    options: Mapping[str, Any] | None,
+    jobs: int,
+    executor: Executor | None,
+) -> Generator[IterationResult, None, None]:
     samples = _watch_ranges(build.inputs, (sample.inputs for sample in dataset))
     if build.stateful or (jobs == 1 and executor is None):
         yield from _run(build, name, options, samples)
