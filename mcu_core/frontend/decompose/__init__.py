@@ -41,12 +41,11 @@ class UnsupportedOperatorsError(ModelError):
 
 def decompose(
     program: FloatProgram,
-    unfused: Collection[str] = (),
     more_rules: Mapping[str, Rule] | None = None,
 ) -> FloatProgram:
     """Raises one ModelError that lists every operator without an integer form.
 
-    `unfused` names the operators whose `fuse` is left out. `more_rules` go before the others.
+    `more_rules` go before the others.
     """
     for operator in registry().operators_by_name():
         program = operator.rewrite(program) if operator.rewrite else program
@@ -96,6 +95,6 @@ def decompose(
     hoist_clamps(b.graph)
     program = replace(program, module=b.finish())
     for operator in registry().operators_by_name():
-        if operator.fuse and operator.name not in unfused:
+        if operator.fuse:
             program = operator.fuse(program)
     return program
