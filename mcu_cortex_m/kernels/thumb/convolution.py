@@ -1,6 +1,6 @@
 """Convolutions, and linear layers over several rows: a tile of pixels at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -190,16 +190,12 @@ class _Convolution:
             asm.place(top)
             self._accumulate(stream, output, sums, unroll)
             for channel in range(self.tile.channels):
-                for pixel, value in enumerate(
-                    self.tile.outputs(asm, stream, sums, channel, pixels)
-                ):
-                    offset = pixel * self.output_step + channel * self.item
-                    asm(f"{self.store} {value}, {output.at(offset)}")
+                values = self.tile.outputs(asm, stream, sums, channel, pixels)
+                self._store(output, values)
                 if self.filters > group and self.filters % group and channel == 0:
                     self._compare_with_end(stream)
                     asm(f"beq {done}")
             if self.filters > group:
-                output.move(group * self.item)
                 output.settle()
                 if self.filters % group:
                     stream.settle()
@@ -208,6 +204,15 @@ class _Convolution:
                     self._compare_with_end(stream)
                     asm(f"bne {top}")
             asm.place(done)
+
+    def _store(self, output: Cursor, values: Iterable[str]) -> None:
+        """One channel of each pixel. The first store moves the pointer on to the next channel."""
+        for pixel, value in enumerate(values):
+            if pixel:
+                self.asm(f"{self.store} {value}, {output.at(pixel * self.output_step - self.item)}")
+            else:
+                output.settle()
+                self.asm(f"{self.store} {value}, [{output.register}], #{self.item}")
 
     def _accumulate(self, stream: Cursor, output: Cursor, sums: Sums, unroll: int) -> None:
         asm, steps = self.asm, self.weights.shape[1]

@@ -94,14 +94,26 @@ class DepthwiseLoops(ABC):
         asm.advance(self.input.register, geometry.rows.stride * geometry.row_bytes - covered)
 
     def _tile(self, tile: range, rows: Sequence[int]) -> None:
+        """Without a register to count the channels, the loop ends with the constants."""
         asm, top = self.asm, self.asm.label()
+
+        def one_input_channel() -> None:
+            with asm.repeat(self.op.depth_multiplier, "", spill=True):
+                self._channel(tile, rows)
+            asm.advance(self.input.register, item_bytes(self.op.input))
+
+        if self._spares_a_register(tile):
+            with asm.repeat(self.op.input.shape[-1], ""):
+                one_input_channel()
+            return
         asm.place(top)
-        with asm.repeat(self.op.depth_multiplier, "", spill=True):
-            self._channel(tile, rows)
-        asm.advance(self.input.register, item_bytes(self.op.input))
+        one_input_channel()
         with temporaries(asm, 1) as (end,):
             asm(f"ldr {end}, {self.stream_end}", f"cmp {self.constants.register}, {end}")
         asm(f"bne {top}")
+
+    def _spares_a_register(self, tile: range) -> bool:
+        return False
 
     def _uses(self, tile: range, taps: range) -> list[tuple[int, list[tuple[int, int]]]]:
         """For each column from the tile's corner on, its (output, index into `taps`) pairs."""

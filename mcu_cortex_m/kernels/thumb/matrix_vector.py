@@ -174,11 +174,12 @@ class _Dual(_MatrixVector):
                 asm(f"mov {mask}, #{NIBBLE_MASK}")
             for _ in unrolled(asm, self.steps, unroll, source, self.stream):
                 source.take_words([word] if self.bytes else [word, halves])
-                weights = products.operands(asm, self.stream, 2 * len(totals), registers, mask)
-                for rotation, value in (("", word), (", ror #8", halves)):
-                    if self.bytes:
-                        value = halves
-                        asm(f"sxtb16 {value}, {word}{rotation}")
+                weights = products.operands(
+                    asm, self.stream, 2 * len(totals), registers, mask, in_place=not source.singly
+                )
+                if self.bytes:
+                    asm(f"sxtb16 {halves}, {word}, ror #8", f"sxtb16 {word}, {word}")
+                for value in (word, halves):
                     for index in range(len(totals)):
                         total, weight = ", ".join(totals[index ^ 1]), next(weights)
                         if products.long:

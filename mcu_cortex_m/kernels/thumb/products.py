@@ -96,9 +96,11 @@ class Products:
         if self.nibbles:
             asm(f"and {spare}, {mask}, {word}" + f", lsl #{4 * index}" * (index > 0))
             return spare
-        if self.packed and index == 0:
-            return word
-        operand = spare if self.packed or index == 0 else word
+        if self.packed:
+            # With a register to spare, the widening runs beside the first multiply.
+            asm(*[f"sxtb16 {spare}, {word}"] * (index == (spare == word)))
+            return spare if index else word
+        operand = word if index else spare
         asm(f"sxtb16 {operand}, {word}" + ", ror #8" * (index == 0))
         return operand
 

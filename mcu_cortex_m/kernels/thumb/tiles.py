@@ -30,6 +30,8 @@ from mcu_cortex_m.kernels.thumb.wide import for_layer
 
 # Operands in a step: one for each pixel, or three for four packed pixels.
 MAX_OPERANDS = 3
+# From so many steps, loading three words of weights at once pays for freeing a register.
+_STEPS_FOR_LONG_LOADS = 24
 
 
 class Tile(ABC):
@@ -72,19 +74,26 @@ class Tile(ABC):
     ) -> None:
         """Takes two registers more than there are operands, and one more if it is `crowded`."""
         self._start(asm, stream, sums)
-        blocks, rest = divmod(steps, self.block)
-        most = max(unroll // self.block, 1)
-        if blocks > most:
+        loops = self._loops(steps, unroll)
+        # Without a loop, the register of its counter holds one more word of weights.
+        self.words_at_once = 3 if self.crowded(steps, unroll) and not loops and self.packed else 2
+        block = max(self.block, self.words_at_once if self.depth == 2 else 0)
+        blocks, rest = divmod(steps, block)
+        most = max(unroll // block, 1) if loops else blocks
+        if loops:
             sums.spread(asm)
         with self._masking(asm) as spill:
             for _ in unrolled(asm, blocks, most, stream, operands, spill=spill):
-                self._steps(asm, stream, self.block, operands, sums)
+                self._steps(asm, stream, block, operands, sums)
             if rest:
                 self._steps(asm, stream, rest, operands, sums)
         if not stream.singly:
             stream.settle()
 
     def crowded(self, steps: int, unroll: int) -> bool:
+        return self._loops(steps, unroll)
+
+    def _loops(self, steps: int, unroll: int) -> bool:
         return steps // self.block > max(unroll // self.block, 1)
 
     def _start(self, asm: Assembly, stream: Cursor, sums: "Sums") -> None:
@@ -138,6 +147,7 @@ class DspTile(Tile):
             products.word_count,
             load_of(op.input),
         )
+        self.even = channels % 2 == 0
         if products.long:
             self.group, self.channels, self.block = 1, 1, products.per_word
 
@@ -181,7 +191,8 @@ class DspTile(Tile):
             asm(transfer("st", target, [*evens, *odds]))
 
     def crowded(self, steps: int, unroll: int) -> bool:
-        return self.products.nibbles or super().crowded(steps, unroll)
+        long_loads = self.packed and steps >= _STEPS_FOR_LONG_LOADS and not self.style.dual_issue
+        return self.products.nibbles or long_loads or self._loops(steps, unroll)
 
     def _start(self, asm: Assembly, stream: Cursor, sums: Sums) -> None:
         if self.products.starts_at_zero:
@@ -201,7 +212,10 @@ class DspTile(Tile):
     def _steps(
         self, asm: Assembly, stream: Cursor, steps: int, operands: Cursor, sums: Sums
     ) -> None:
-        with temporaries(asm, len(sums.registers[0])) as values, temporaries(asm, 2) as words:
+        with (
+            temporaries(asm, len(sums.registers[0])) as values,
+            temporaries(asm, self.words_at_once) as words,
+        ):
             weights = self.products.operands(
                 asm, stream, steps * self.group, words, self.mask, in_place=not stream.singly
             )
@@ -222,11 +236,17 @@ class DspTile(Tile):
         if self.packed and channel == 0 and self.channels == 2:
             asm(*(f"sub {b}, {b}, {a}" for a, b in zip(*sums.registers, strict=True)))
         halves = sums.registers if self.products.long else sums.registers[channel : channel + 1]
-        with temporaries(asm, self.word_count + 1) as (*words, spare):
-            stream.take_words(words)
+        # Where they fit, the words of both channels come in one load.
+        together = self.channels == 2 and self.word_count == 2 and self.even
+        if channel == 0 or not together:
+            self.words = [asm.take("") for _ in range(self.word_count * (1 + together))]
+            stream.take_words(self.words)
+        words, self.words = self.words[: self.word_count], self.words[self.word_count :]
+        with temporaries(asm, 1) as (spare,):
             for total in zip(*halves, strict=True):
                 self.products.finish(asm, total, words, spare, self.packed and channel == 1)
                 yield total[0]
+        asm.release(*words)
 
 
 class ScalarTile(Tile):
