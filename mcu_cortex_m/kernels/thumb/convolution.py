@@ -1,6 +1,6 @@
 """Convolutions, and linear layers over several rows: a tile of pixels at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,9 @@ from mcu_core.ir.analysis.bounds import filters_of
 from mcu_core.ir.analysis.geometry import Geometry
 from mcu_core.ir.analysis.transposed import parts_of
 from mcu_core.stages.kernels import Kernel
-from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, Slot
+from mcu_cortex_m.kernels.assembly import Assembly, Function
+from mcu_cortex_m.kernels.thumb.channels import Channels
+from mcu_cortex_m.kernels.thumb.dsp_tile import DspTile
 from mcu_cortex_m.kernels.thumb.elementwise import Combiner
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
@@ -20,15 +22,19 @@ from mcu_cortex_m.kernels.thumb.emit import (
     item_bytes,
     per_group_and_image,
     pointers_of,
-    store_of,
     temporaries,
 )
 from mcu_cortex_m.kernels.thumb.endings import AddResidual, Ending, Scatter
 from mcu_cortex_m.kernels.thumb.gather import Gather
-from mcu_cortex_m.kernels.thumb.tiles import MAX_OPERANDS, DspTile, ScalarTile, Sums
+from mcu_cortex_m.kernels.thumb.tiles import ScalarTile
+from mcu_cortex_m.kernels.thumb.winograd import Winograd
 
 # Each phase of a transposed convolution has code of its own.
 _MAX_PHASES = 16
+# Steps times filters, from which a call for each tile costs under 1%.
+_WORTH_A_CALL = 1024
+# Winograd's weights take four times the flash, which only a clear gain in cycles is worth.
+_CLEAR_GAIN = 0.8
 # Steps in a loop's body. With dual issue, counting the loop costs next to nothing.
 _STEPS, _STEPS_PAIRED = 32, 20
 
@@ -36,23 +42,29 @@ _STEPS, _STEPS_PAIRED = 32, 20
 def convolution(op: Conv2d | Linear, style: Style, adder: Combiner | None = None) -> Kernel:
     """With `adder`, a second input is added to the result."""
     geometry = Geometry.of(op).with_long_rows()
-    writer = _Convolution(op, geometry, style, AddResidual(adder) if adder else None)
+    ending = AddResidual(adder) if adder else None
+    writer: _Convolution | Winograd = _Convolution(op, geometry, style, ending)
     kind = "conv_add" if adder else "conv"
+    if Winograd.suits(op, geometry, style):
+        transformed = Winograd(op, geometry, style, ending)
+        if transformed.cycles_per_row() < _CLEAR_GAIN * writer.cycles_per_row():
+            writer, kind = transformed, f"winograd_{kind}"
     function, stream = writer.finish(kind)
     image_size = op.output.size // geometry.batch
     tables = adder.constants if adder else {}
     residual = [("input1", 0, image_size), *((name, 0, 0) for name in tables)] if adder else []
-    call = writer.call(function, "output0", image_size, "stream", residual)
+    call = _call(writer, function, ("output0", image_size), "stream", residual)
 
     overlap = {1: 0} if adder else {}
     if writer.groups == 1:
         image = replace(in_bytes(geometry, op), batch=1)
-        overlap[0] = image.lead(writer.tile.pixels, across_rows=True, buffered=True)
+        overlap[0] = image.lead(writer.at_once, across_rows=writer.across_rows, buffered=True)
         overlap[0] += (geometry.batch - 1) * max(
             op.output.nbytes // geometry.batch - image.image_bytes, 0
         )
     constants, scratch = {"stream": stream, **tables}, writer.scratch_bytes
-    return style.kernel(kind, [function], call, constants, scratch_bytes=scratch, overlap=overlap)
+    functions = [function, *writer.helpers]
+    return style.kernel(kind, functions, call, constants, scratch_bytes=scratch, overlap=overlap)
 
 
 def transposed_convolution(op: TransposeConv2d, style: Style) -> Kernel | None:
@@ -66,14 +78,35 @@ def transposed_convolution(op: TransposeConv2d, style: Style) -> Kernel | None:
             f"stream{index}",
         )
         function, constants[stream] = writer.finish(op.kind)
-        functions.append(function)
-        calls.append(writer.call(function, f"output0 + {part.first}", part.image_step, stream))
+        functions += [function, *writer.helpers]
+        calls.append(_call(writer, function, (f"output0 + {part.first}", part.image_step), stream))
         scratch = max(scratch, writer.scratch_bytes)
     return style.kernel(op.kind, functions, "\n".join(calls), constants, scratch_bytes=scratch)
 
 
+def _call(
+    writer: "_Convolution | Winograd",
+    function: Function,
+    output: tuple[str, int],
+    stream: str,
+    others: Sequence[tuple[str, int, int]] = (),
+) -> str:
+    """C for all groups and images. `output` has its step for an image, and `others` for both."""
+    geometry = writer.geometry
+    pointers = [
+        ("input0", geometry.channels // writer.groups, geometry.image_bytes),
+        (output[0], geometry.filters // writer.groups, output[1]),
+        (stream, writer.stream_words, 0),
+        ("scratch", 0, 0),
+        *others,
+    ]
+    return per_group_and_image(function, writer.groups, geometry.batch, pointers)
+
+
 class _Convolution:
     """Writes a function for one group of one image. With an `ending`, outputs wait in scratch."""
+
+    across_rows = True
 
     def __init__(
         self, op: Conv2d | Linear, geometry: Geometry, style: Style, ending: Ending | None
@@ -82,15 +115,21 @@ class _Convolution:
         self.groups = op.groups if isinstance(op, Conv2d) else 1
         self.filters = geometry.filters // self.groups
         self.channels = geometry.channels // self.groups
-        self.store, self.item = store_of(op.output), item_bytes(op.output)
-        self.output_step = self.item * (self.filters if ending else geometry.filters)
+        self.output_step = item_bytes(op.output) * (self.filters if ending else geometry.filters)
         self.pixels = geometry.rows.outputs * geometry.columns.outputs
         tile_type = DspTile if style.dsp else ScalarTile
         self.tile = tile_type(op, self.filters, style)
+        self.at_once = self.tile.pixels
         taken = self.channels * item_bytes(op.input)
         self.gather = Gather(in_bytes(geometry, op), taken, op.input, self.tile, style)
         # An operand that holds no value meets the column of zeros at the end.
         self.weights = np.pad(filters_of(op), ((0, 0), (0, 1)))[:, self.gather.order()]
+        steps = self.weights.shape[1]
+        self.loop = Channels(self.tile, self.filters, steps, op.output, self.output_step)
+        # The bands of a layer differ in their padding, but can share a loop that stands apart.
+        self.apart = style.dsp and geometry.rows.size > 1 and steps * self.filters >= _WORTH_A_CALL
+        self.output_parameter = pointers_of(op)[1]
+        self.helpers: list[Function] = []
         self.asm = Assembly(
             *pointers_of(op),
             "const int32_t *stream",
@@ -102,7 +141,7 @@ class _Convolution:
     def scratch_bytes(self) -> int:
         """The operands, then the patches. Waiting outputs take the patches' place."""
         waiting = min(self.pixels, self.tile.pixels) * self.output_step if self.ending else 0
-        return self.gather.operand_bytes + max(self.gather.patch_bytes, waiting)
+        return max(self.gather.scratch_bytes, self.gather.operand_bytes + waiting)
 
     def finish(self, kind: str) -> tuple[Function, Array]:
         """The function, and the streams of all groups."""
@@ -117,34 +156,17 @@ class _Convolution:
         )
         return self.style.finish(self.asm, kind, summary), np.concatenate(streams)
 
-    def call(
-        self,
-        function: Function,
-        output: str,
-        image_step: int,
-        stream: str,
-        others: Sequence[tuple[str, int, int]] = (),
-    ) -> str:
-        """C for all groups and images. `others` are pointers, with their step for each of these."""
-        pointers = [
-            ("input0", self.channels, self.geometry.image_bytes),
-            (output, self.filters, image_step),
-            (stream, self.stream_words, 0),
-            ("scratch", 0, 0),
-            *others,
-        ]
-        return per_group_and_image(function, self.groups, self.geometry.batch, pointers)
-
     def _emit(self) -> None:
         asm, style = self.asm, self.style
         image, output, stream, scratch = asm.arguments
-        self.scratch = asm.slot(scratch)
-        # An odd channel out ends the stream without reading the words of its absent partner.
-        unread = self.tile.word_count * 4 if self.filters % self.tile.group else 0
-        asm.add(scratch, stream, 4 * self.stream_words - unread)
-        self.stream_end = asm.slot(scratch)
+        if self.apart:
+            self.scratch = asm.slot(scratch)
+        else:
+            self.loop.start(asm, stream, self.stream_words, scratch)
+            self.scratch = self.loop.scratch
         self.stream_start, self.output = asm.slot(stream), asm.slot(output)
-        self.gather.start(asm, image, self.scratch)
+        self.gather.scratch = self.scratch
+        self.gather.start(asm, image)
         asm.release(*asm.arguments)
         if self.ending:
             self.ending.start(asm)
@@ -170,7 +192,10 @@ class _Convolution:
                 self._point_at_waiting(output)
             else:
                 asm(f"ldr {output}, {self.output}")
-            self._channels(self.style.cursor(asm, stream), Cursor(asm, output), pixels, unroll)
+            if self.apart:
+                asm(f"ldr r2, {self.scratch}", f"bl {self._helper(pixels, unroll).name}")
+            else:
+                self.loop.emit(self.style.cursor(asm, stream), Cursor(asm, output), pixels, unroll)
         if self.ending:
             with temporaries(asm, 2) as (waiting, output):
                 self._point_at_waiting(waiting)
@@ -180,56 +205,23 @@ class _Convolution:
         else:
             asm.advance(self.output, pixels * self.output_step)
 
-    def _channels(self, stream: Cursor, output: Cursor, pixels: int, unroll: int) -> None:
-        """Loops over the pairs of output channels."""
-        asm, top, done = self.asm, self.asm.label(), self.asm.label()
-        count, group = 2 * min(pixels, MAX_OPERANDS), self.tile.group
-        # The sums leave the low registers to the instructions that have short encodings.
-        with asm.registers(*[""] * count, pool=CORE[-count:]) as registers:
-            sums = Sums(registers)
-            asm.place(top)
-            self._accumulate(stream, output, sums, unroll)
-            for channel in range(self.tile.channels):
-                values = self.tile.outputs(asm, stream, sums, channel, pixels)
-                self._store(output, values)
-                if self.filters > group and self.filters % group and channel == 0:
-                    self._compare_with_end(stream)
-                    asm(f"beq {done}")
-            if self.filters > group:
-                output.settle()
-                if self.filters % group:
-                    stream.settle()
-                    asm(f"b {top}")
-                else:
-                    self._compare_with_end(stream)
-                    asm(f"bne {top}")
-            asm.place(done)
+    def _helper(self, pixels: int, unroll: int) -> Function:
+        asm = Assembly("const int32_t *stream", self.output_parameter, "const void *scratch")
+        stream, output, scratch = asm.arguments
+        self.loop.start(asm, stream, self.stream_words, scratch)
+        asm.release(scratch)
+        self.loop.emit(self.style.cursor(asm, stream), Cursor(asm, output), pixels, unroll)
+        summary = f"The {self.filters} channels of {pixels} pixels of a convolution."
+        self.helpers.append(self.style.finish(asm, "channels", summary))
+        return self.helpers[-1]
 
-    def _store(self, output: Cursor, values: Iterable[str]) -> None:
-        """One channel of each pixel. The first store moves the pointer on to the next channel."""
-        for pixel, value in enumerate(values):
-            if pixel:
-                self.asm(f"{self.store} {value}, {output.at(pixel * self.output_step - self.item)}")
-            else:
-                output.settle()
-                self.asm(f"{self.store} {value}, [{output.register}], #{self.item}")
-
-    def _accumulate(self, stream: Cursor, output: Cursor, sums: Sums, unroll: int) -> None:
-        asm, steps = self.asm, self.weights.shape[1]
-        parked: Slot | None = None
-        if self.tile.crowded(steps, unroll):
-            parked = asm.slot(output.register)
-            asm.release(output.register)
-        with temporaries(asm, 1) as (operands,):
-            asm(f"ldr {operands}, {self.scratch}")
-            self.tile.accumulate(asm, stream, self.style.cursor(asm, operands), sums, steps, unroll)
-        if parked:
-            asm(f"ldr {asm.take('', [output.register])}, {parked}")
-
-    def _compare_with_end(self, stream: Cursor) -> None:
-        stream.settle()
-        with temporaries(self.asm, 1) as (end,):
-            self.asm(f"ldr {end}, {self.stream_end}", f"cmp {stream.register}, {end}")
+    def cycles_per_row(self) -> float:
+        """An estimate, from the code of one block of steps, of widening, and of the outputs."""
+        steps, passes = self.weights.shape[1], -(-self.filters // self.tile.group)
+        assert isinstance(self.tile, DspTile)
+        step, widening, outputs = self.tile.prices()
+        per_tile = steps * widening + passes * (steps * step + outputs)
+        return per_tile * self.geometry.columns.outputs / self.tile.pixels
 
     def _point_at_waiting(self, register: str) -> None:
         self.asm(f"ldr {register}, {self.scratch}")

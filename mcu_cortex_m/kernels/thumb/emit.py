@@ -43,6 +43,11 @@ class Style:
     def cursor(self, asm: Assembly, register: str) -> "Cursor":
         return Cursor(asm, register, singly=self.dual_issue)
 
+    def cycles(self, asm: Assembly) -> int:
+        """What straight-line code costs in a loop, once it is ordered for the core."""
+        assert self.core
+        return self.core.cycles(schedule(asm.lines, self.core), looping=True)
+
     def finish(self, asm: Assembly, kind: str, summary: str) -> Function:
         if self.core:
             asm.lines = schedule(asm.lines, self.core)
