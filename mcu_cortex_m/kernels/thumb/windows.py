@@ -1,5 +1,6 @@
 """Walks over a layer's windows in the order of its outputs, and copies them with their padding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,11 +105,13 @@ class Windows:
                 asm.place(same_row)
             asm(f"str {corner}, {self.corner}", f"str {x}, {self.x}")
 
-    def copy_window(self, asm: Assembly, patch: str) -> None:
+    def copy_window(self, asm: Assembly, patch: str, taps: Sequence[int] | None = None) -> None:
+        """`taps` are the columns that lie inside, if they are known and side by side."""
         rows, columns, window = self.geometry.rows, self.geometry.columns, self.window
+        tested = columns.padded and taps is None
         with temporaries(asm, 4) as (row, source, x, y):
             asm(f"ldr {row}, {self.corner}")
-            if columns.padded:
+            if tested:
                 asm(f"ldr {x}, {self.x}")
             if rows.padded:
                 asm(f"ldr {y}, {self.y}")
@@ -117,13 +120,10 @@ class Windows:
                 if rows.padded:
                     _branch_if_outside(asm, y, rows.inputs, blank)
                 asm(f"mov {source}, {row}")
-                if columns.padded:
+                if tested:
                     _branch_if_outside(asm, x, _room(columns, 1), edge)
-                with asm.repeat(window.runs, ""):
-                    self._copy(asm, patch, source, window.length)
-                    if window.runs > 1:
-                        asm.advance(source, window.run_stride - window.length)
-                if columns.padded:
+                self._copy_row(asm, patch, source, taps)
+                if tested:
                     asm(f"b {done}")
                     asm.place(edge)
                     self._copy_edge(asm, patch, source, x)
@@ -135,6 +135,22 @@ class Windows:
                 asm.advance(row, window.row_stride)
                 if rows.padded:
                     asm.advance(y, rows.dilation)
+
+    def _copy_row(self, asm: Assembly, patch: str, source: str, taps: Sequence[int] | None) -> None:
+        window = self.window
+        if taps is None:
+            with asm.repeat(window.runs, ""):
+                self._copy(asm, patch, source, window.length)
+                if window.runs > 1:
+                    asm.advance(source, window.run_stride - window.length)
+            return
+        before, inside = (taps[0] if taps else 0) * self.channels, len(taps) * self.channels
+        if before:
+            fill_bytes(asm, patch, self.zero_point, before)
+            asm.advance(source, before)
+        self._copy(asm, patch, source, inside)
+        if after := window.length - before - inside:
+            fill_bytes(asm, patch, self.zero_point, after)
 
     def _copy_edge(self, asm: Assembly, patch: str, source: str, x: str) -> None:
         """One row of a window that reaches into the padding at the side."""

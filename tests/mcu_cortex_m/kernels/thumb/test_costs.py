@@ -16,19 +16,19 @@ CALL_INSTRUCTIONS = 20
 # Instructions on cortex-m4 and cortex-m3.
 PINNED = {
     "add": (25_875, 25_875),
-    "depthwise_stride_2": (85_581, 100_557),
+    "depthwise_stride_2": (84_941, 100_557),
     "average_pool": (7_034, 17_866),
     "max_pool": (3_898, 15_418),
-    "linear_8_rows": (8_517, 12_626),
-    "conv_3x3": (1_819_654, 2_919_603),
-    "conv_1x1": (410_554, 667_735),
-    "depthwise": (121_909, 161_077),
+    "linear_8_rows": (8_421, 12_594),
+    "conv_3x3": (1_817_674, 2_918_580),
+    "conv_1x1": (403_930, 666_711),
+    "depthwise": (104_078, 159_502),
     "linear": (16_717, 26_377),
     "transpose": (6_939, 6_939),
-    "conv_1d_odd": (58_274, 91_733),
-    "conv_1x1_narrow": (103_315, 157_555),
-    "first_1_channel": (302_856, 474_220),
-    "first_3_channels": (453_991, 699_535),
+    "conv_1d_odd": (57_973, 91_509),
+    "conv_1x1_narrow": (100_243, 156_403),
+    "first_1_channel": (300_544, 473_196),
+    "first_3_channels": (448_519, 697_487),
 }
 
 
