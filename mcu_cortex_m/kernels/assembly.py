@@ -45,10 +45,12 @@ class Function:
     name: str
     declaration: str
     source: str
+    # The files of the routines that it shares with other functions, as (name, text).
+    shared: tuple[tuple[str, str], ...] = ()
 
     @property
     def sources(self) -> dict[str, str]:
-        return {f"{self.name}.S": self.source}
+        return {f"{self.name}.S": self.source, **dict(self.shared)}
 
     def call(self, *arguments: object) -> str:
         return f"{self.name}({', '.join(map(str, arguments))});"
@@ -79,6 +81,7 @@ class Assembly:
         self._taken = set(self.arguments)
         self._labels = 0
         self._frame = 0
+        self._shared: dict[str, str] = {}
 
     def __call__(self, *lines: str) -> None:
         self.lines += [f"    {line}" for line in lines]
@@ -194,7 +197,9 @@ class Assembly:
 
         `subroutines` are lines to place after the exit.
         """
-        code = re.sub(r"/\*.*?\*/", "", "\n".join([*self.lines, *subroutines]))
+        code = re.sub(
+            r"/\*.*?\*/", "", "\n".join([*self.lines, *subroutines, *self._shared.values()])
+        )
         entry, leave = self._entry_and_exit(code)
         lines = [*(f"    {x}" for x in entry), *self.lines, *(f"    {x}" for x in leave)]
         body = "\n".join(self._laid_out([*lines, *subroutines]))
@@ -203,7 +208,23 @@ class Assembly:
         name = f"{stem}_{digest[:8]}"
         declaration = f"void {name}({signature});"
         source = _FILE.format(name=name, summary=summary, declaration=declaration, body=body)
-        return Function(name, declaration, source)
+        return Function(name, declaration, source, tuple(self._shared.items()))
+
+    def share(self, stem: str, lines: Sequence[str]) -> str:
+        """Makes a subroutine that is emitted once for all functions that have it, and names it.
+
+        It uses its caller's registers and stack slots, and may take nothing in r12 or `lr`.
+        """
+        labels: dict[str, str] = {}
+        body = re.sub(
+            r"\.L\d+", lambda old: labels.setdefault(old[0], f".L{len(labels)}"), "\n".join(lines)
+        )
+        name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
+        summary = "A part of several kernels, which works in their stack frame."
+        self._shared[f"{name}.S"] = _FILE.format(
+            name=name, summary=summary, declaration="It cannot be called from C.", body=body
+        )
+        return name
 
     def _entry_and_exit(self, code: str) -> tuple[list[str], list[str]]:
         named = set(re.findall(r"\b[rq]\d+\b", code))

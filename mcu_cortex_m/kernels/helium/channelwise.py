@@ -8,12 +8,22 @@ from mcu_core.ir import Op
 from mcu_core.ir.analysis.geometry import Geometry
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW
+from mcu_cortex_m.kernels.helium.blocks import effort_for
 from mcu_cortex_m.kernels.helium.rescale import as_words
 from mcu_cortex_m.kernels.helium.sweep import Sweep, Tiling
-from mcu_cortex_m.kernels.helium.vectors import GENERAL, OVERRUN, Count, Pointer, mask_lanes
+from mcu_cortex_m.kernels.helium.vectors import (
+    GENERAL,
+    OVERRUN,
+    Count,
+    Pointer,
+    itemsize,
+    mask_lanes,
+    repeated,
+)
 
-_STORES = {16: "", 8: "b.16", 4: "b.32"}
-_MOST_MERGED_BYTES = 48
+# By the bytes of an output and the number of lanes.
+_STORES = {(1, 16): "", (1, 8): "b.16", (1, 4): "b.32", (2, 8): "h.16", (2, 4): "h.32"}
+_MOST_MERGED_CHANNELS = 48
 _HIGH = GENERAL[8:]
 
 
@@ -28,17 +38,19 @@ class Channelwise(ABC):
 
     def __init__(self, op: Op, geometry: Geometry, context: KernelContext, fill: int) -> None:
         self._kind, self._merged = op.kind, 1
-        compact, columns, channels = context.optimize == "size", geometry.columns, geometry.channels
+        self.input_bytes, self._output_bytes = itemsize(op.input), itemsize(op.output)
+        self._channels = channels = geometry.channels // self.input_bytes
+        compact, columns = context.optimize == "size", geometry.columns
         if columns.stride == 1 and not compact:
-            fits = range(1, max(_MOST_MERGED_BYTES // channels, 1) + 1)
+            fits = range(1, max(_MOST_MERGED_CHANNELS // channels, 1) + 1)
             choices = [pixels for pixels in fits if columns.outputs % pixels == 0]
             self._merged = min(choices, key=lambda n: -(-n * channels // self.widths[-1]) / n)
         self.tiling = Tiling.of(geometry, self._merged)
-        self.sweep = Sweep(self.tiling, context, fill)
-        self.asm = self.sweep.asm
+        self.sweep = Sweep(self.tiling, context, repeated(fill, op.input))
+        self.asm, self.effort = self.sweep.asm, effort_for(op)
         self.step = self.tiling.step * self._merged
-        self.pixel_bytes = channels * self._merged
-        self.alignment = math.gcd(channels, 4)
+        self._lanes = channels * self._merged
+        self.alignment = math.gcd(geometry.channels, 4)
 
     def table(self, channels: Sequence[int]) -> bytes:
         """The constants of a block whose lanes hold these channels."""
@@ -55,18 +67,21 @@ class Channelwise(ABC):
         if used < self.width(used):
             mask_lanes(self.asm, used, 128 // self.width(used))
 
-    def store(self, vector: str, output: str, used: int) -> None:
-        """Stores the low byte of each lane, and moves on to the next pixel."""
-        pointer = Pointer(self.asm, output, self.pixel_bytes)
-        pointer.store(vector, 0, _STORES[self.width(used)], masked=used < self.width(used))
-        pointer.advance(self.pixel_bytes)
+    def output_pointer(self, register: str) -> Pointer:
+        return Pointer(self.asm, register, self._lanes * self._output_bytes)
+
+    def store(self, vector: str, output: Pointer, used: int) -> None:
+        """Stores the low part of each lane, and moves on to the next pixel."""
+        form = _STORES[self._output_bytes, self.width(used)]
+        output.store(vector, 0, form, masked=used < self.width(used))
+        output.advance(self._lanes * self._output_bytes)
 
     def kernel(self) -> Kernel:
         geometry, widest = self.tiling.geometry, self.widths[-1]
         tables = [
-            self.table([(first + lane) % geometry.channels for lane in range(self.width(used))])
-            for first in range(0, self.pixel_bytes, widest)
-            for used in [min(widest, self.pixel_bytes - first)]
+            self.table([(first + lane) % self._channels for lane in range(self.width(used))])
+            for first in range(0, self._lanes, widest)
+            for used in [min(widest, self._lanes - first)]
         ]
         self._table_step = len(tables[0])
         self.sweep.run(lambda pixels: self.sweep.routine("", pixels // self._merged, self._blocks))
@@ -89,7 +104,7 @@ class Channelwise(ABC):
 
     def _blocks(self, count: Count) -> None:
         asm, sweep, widest = self.asm, self.sweep, self.widths[-1]
-        full, rest = divmod(self.pixel_bytes, widest)
+        full, rest = divmod(self._lanes, widest)
         with (
             asm.registers("table", "output", pool=LOW) as (table, output),
             asm.registers("first window", "first output", pool=_HIGH) as (window, first),
@@ -102,7 +117,7 @@ class Channelwise(ABC):
                         asm(f"mov {output}, {first}")
                         self.prepare_store(used)
                         self.block(window, table, output, used, count)
-                        if used < self.pixel_bytes:
-                            asm.add(window, window, used)
-                            asm.add(first, first, used)
+                        if used < self._lanes:
+                            asm.add(window, window, used * self.input_bytes)
+                            asm.add(first, first, used * self._output_bytes)
                             asm.add(table, table, self._table_step)

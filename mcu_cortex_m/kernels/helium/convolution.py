@@ -1,36 +1,45 @@
 """Convolutions and linear layers: a sweep of dot products, with an optional residual add."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.ir import Add, Conv2d, ConvAdd, DepthwiseConv2d, Linear
-from mcu_core.ir.analysis.bounds import Requantization, filters_of, folded_bias
+from mcu_core.ir import Add, ConvAdd, Weighted
+from mcu_core.ir.analysis.bounds import filters_of
 from mcu_core.ir.analysis.geometry import Geometry
+from mcu_core.ir.ops.wide import WideWeighted
 from mcu_core.stages.kernels import Kernel, KernelContext
-from mcu_cortex_m.kernels.assembly import LOW, Assembly, Function, Slot
+from mcu_cortex_m.kernels.assembly import LOW, Function, Slot
+from mcu_cortex_m.kernels.helium.blocks import effort_for
 from mcu_cortex_m.kernels.helium.elementwise import add_rows, is_vectorizable
-from mcu_cortex_m.kernels.helium.products import Filters, Products
-from mcu_cortex_m.kernels.helium.rescale import VectorRescale, as_words
-from mcu_cortex_m.kernels.helium.sweep import Spacing, Sweep, Tiling
+from mcu_cortex_m.kernels.helium.endings import Ending, Int8Ending, WideEnding, has_ending
+from mcu_cortex_m.kernels.helium.filters import OVERLAPPED_STEPS, Filters
+from mcu_cortex_m.kernels.helium.products import run_group, run_pairs
+from mcu_cortex_m.kernels.helium.rescale import as_words
+from mcu_cortex_m.kernels.helium.sweep import Spacing, Sweep, Tiling, geometry_of
+from mcu_cortex_m.kernels.helium.tiles import COUNTER, Tiles
 from mcu_cortex_m.kernels.helium.vectors import (
-    GENERAL,
     OVERRUN,
     VECTOR_BYTES,
     Count,
     Pointer,
     copy,
+    itemsize,
+    repeated,
     strided_loop,
 )
 
 _RESIDUAL_TILE_BYTES = 256
 # A vector of a filter costs a multiply and most of a load; copying one costs a load and a store.
 _PRODUCT_COST, _COPY_COST = 1.7, 2
+# Each vector of a pixel beyond so many leaves a cycle in which only the multiplier is busy.
+_BUSY_VECTORS = 8
+# Sixteen times the sum of so many 4-bit products fits int32.
+_MOST_NIBBLES = 2**17 - 1
 
 
 @dataclass(frozen=True)
@@ -75,11 +84,11 @@ class Patch:
     def packed(self) -> "Patch":
         return Patch((), self.pieces * self.piece)
 
-    def arrange(self, filters: Array) -> Array:
-        """[filter, vector, 16], with zeros where a vector passes the end of its piece."""
-        pieces = filters.reshape(len(filters), self.pieces, self.piece)
-        padded = np.pad(pieces, ((0, 0), (0, 0), (0, -self.piece % VECTOR_BYTES)))
-        return padded.reshape(len(filters), -1, VECTOR_BYTES)
+    def arrange(self, filters: Array, lanes: int) -> Array:
+        """[filter, vector, lane], with zeros where a vector passes the end of its piece."""
+        pieces = filters.reshape(len(filters), self.pieces, -1)
+        padded = np.pad(pieces, ((0, 0), (0, 0), (0, -pieces.shape[2] % lanes)))
+        return padded.reshape(len(filters), -1, lanes)
 
     def pack(self, source: Pointer, read: int, target: Pointer, write: int, unroll: int) -> None:
         """Copies the pieces end to end."""
@@ -101,7 +110,7 @@ class Convolution:
 
     def __init__(
         self,
-        op: Conv2d | DepthwiseConv2d | Linear,
+        op: Weighted | WideWeighted,
         geometry: Geometry,
         context: KernelContext,
         add: Add | None = None,
@@ -110,32 +119,52 @@ class Convolution:
         self._limits = limits = _LIMITS[context.optimize]
         compact = context.optimize == "size"
         taps = geometry.rows.size * geometry.columns.size
-        self._groups = taps * geometry.channels * geometry.filters // op.weights.size
+        weights = op.filters if isinstance(op, WideWeighted) else filters_of(op)
+        self._groups = taps * op.input.shape[-1] // weights.shape[1]
         most = max(_RESIDUAL_TILE_BYTES // geometry.filters, 2) if add else None
         self._tiling = tiling = Tiling.of(geometry, 2, most)
         self._pairs = tiling.pixels > 1 and not (compact and geometry.columns.outputs % 2)
 
         self._patch = patch = Patch.of(tiling, self._groups)
-        count, direct = geometry.filters // self._groups, len(patch.offsets())
+        count, direct = len(weights) // self._groups, len(patch.offsets())
         saving = (direct - len(patch.packed().offsets())) * count * _PRODUCT_COST
-        long = direct > limits.straight
+        wide = WideEnding.of(op) if isinstance(op, WideWeighted) else None
+        in_parts = wide is not None and wide.outgrows_int32
+        long = in_parts or direct > limits.straight
         self._packs = patch.pieces > 1 and (long or saving > direct * _COPY_COST)
         read = patch.packed() if self._packs else patch
         vectors = len(read.offsets())
         self._patch_bytes = vectors * VECTOR_BYTES if self._packs else 0
 
-        requantization = Requantization(op)
-        shared = requantization.uniform and not self._pairs
+        uniform = all(np.ptp(part) == 0 for part in (op.rescale.multiplier, op.rescale.shift))
+        shared = uniform and not self._pairs
+        if isinstance(op, Weighted):
+            spare = (vectors - _BUSY_VECTORS) * self._pairs
+            ending: Ending = Int8Ending(op, compact=compact and not shared, spare_cycles=spare)
+        else:
+            ending = cast(WideEnding, wide)
+        loop = limits.loop if vectors > limits.straight else 0
+        small_code, pairs_in_a_row = compact or op.weight_bits == 4, tiling.pixels // 2
+        simple = (
+            self._groups == 1
+            and vectors <= OVERLAPPED_STEPS
+            and direct <= limits.copies
+            and not in_parts
+        )
         self._filters = Filters(
             count,
             read.offsets(),
-            VectorRescale(requantization, compact=compact and not shared),
-            loop=limits.loop if vectors > limits.straight else 0,
-            unroll=1 if compact or vectors > 4 else 4 if vectors <= 2 else 2,
-            paired_bias=self._pairs and not compact and vectors <= 8,
-            shared_rescale=shared,
+            ending,
+            itemsize(op.input),
+            loop=min(2 * limits.loop, vectors) if in_parts else loop,
+            compact=small_code,
+            wraps=self._pairs and simple and not small_code and pairs_in_a_row > 1,
+            effort=effort_for(op),
+            shared=shared,
+            nibbles=op.weight_bits == 4 and count > 1 and weights.shape[1] <= _MOST_NIBBLES,
         )
-        self.table = as_words(self._filters.table(read.arrange(filters_of(op)), folded_bias(op)))
+        lanes = VECTOR_BYTES // itemsize(op.input)
+        self.table = as_words(self._filters.table(read.arrange(weights, lanes)))
         self._held_at = tiling.band_bytes + (2 * self._patch_bytes + VECTOR_BYTES) * self._packs
         self.scratch_bytes = self._held_at + (tiling.pixels * geometry.filters if add else 0)
         self._buffered = self._groups == 1
@@ -150,13 +179,12 @@ class Convolution:
 
     def function(self, kind: str, spacing: Spacing | None = None) -> Function:
         more = ["const int8_t *residual"] if self._add else []
-        self._sweep = sweep = Sweep(self._tiling, self._context, self._op.input.zero_point, *more)
+        fill = repeated(self._op.input.zero_point, self._op.input)
+        self._sweep = sweep = Sweep(self._tiling, self._context, fill, *more)
         asm = sweep.asm
         self._pixel_bytes = spacing.pixel if spacing else self._tiling.geometry.filters
-        self._window, self._patches = asm.slot(), asm.slot()
         if self._packs:
-            asm.add("r3", "r3", self._tiling.band_bytes)
-            asm(f"str r3, {self._patches}")
+            self._window = asm.slot()
         if self._add:
             asm.load_argument("r0", 4)
             self._residual = asm.slot("r0")
@@ -176,67 +204,69 @@ class Convolution:
                 asm(f"ldr {held}, {sweep.scratch}")
                 asm.add(held, held, self._held_at)
                 asm(f"ldr {residual}, {self._residual}", f"ldr {output}, {sweep.output}")
-                add_rows(asm, self._add, [held, residual, output], pixels * self._pixel_bytes)
+                add_rows(
+                    asm,
+                    self._add,
+                    [held, residual, output],
+                    pixels * self._pixel_bytes,
+                    sweep.compact,
+                )
             asm.advance(self._residual, pixels * self._pixel_bytes)
 
     def _pixels(self, together: int, count: Count) -> None:
         """From windows at r7 to outputs at r1. Leaves both at the next pixel."""
-        asm, tiling, geometry = self._sweep.asm, self._tiling, self._tiling.geometry
+        sweep, asm, geometry = self._sweep, self._sweep.asm, self._tiling.geometry
         group_bytes = geometry.channels // self._groups
         if self._packs:
-            products = Products(asm, self._filters, together, self._patch_bytes, 4)
+            tiles = Tiles(asm, self._filters, together, self._patch_bytes, 4)
             asm(f"str r7, {self._window}")
         else:
-            products = Products(asm, self._filters, together, tiling.step, group_bytes)
-        self._buffered &= self._packs or products.buffered
+            tiles = Tiles(asm, self._filters, together, self._tiling.step, group_bytes)
+        self._buffered &= self._packs or tiles.buffered
         if together == 2:
             asm.add("r3", "r1", self._pixel_bytes)
-        stride = together * tiling.step
+        stride, skip = together * self._tiling.step, together * self._pixel_bytes - geometry.filters
         then = group_bytes if self._groups > 1 else stride
-        with _counted(asm, count):
-            products.rewind(self._sweep.constants)
-            with asm.repeat(self._groups, "", spill=True):
-                if self._packs:
-                    self._pack(together, group_bytes, then)
-                products.run(0 if self._packs else then)
-            asm.advance(self._window if self._packs else "r7", stride - self._groups * then)
-            for output in products.outputs:
-                output.advance(together * self._pixel_bytes - geometry.filters)
+
+        def prepare() -> None:
+            if self._packs:
+                self._pack(together, group_bytes, then)
+
+        if self._filters.wraps and together == 2 and isinstance(count, Slot):
+            run_pairs(tiles, count, sweep.constants, prepare, 0 if self._packs else then, skip)
+        else:
+            with sweep.counted(count):
+                tiles.rewind(sweep.constants)
+                with asm.repeat(self._groups, "", spill=True):
+                    prepare()
+                    run_group(tiles, 0 if self._packs else then)
+                asm.advance(self._window if self._packs else "r7", stride - self._groups * then)
+                for output in tiles.outputs:
+                    output.advance(skip)
         if self._packs:
             asm(f"ldr r7, {self._window}")
-        products.close()
+        tiles.close()
 
     def _pack(self, together: int, alignment: int, then: int) -> None:
+        """Leaves r7 at the patches. Unless it needs loops, it keeps the sums."""
         asm = self._sweep.asm
-        with asm.registers("", "", pool=GENERAL) as (read, write):
-            asm(f"ldr {read}, {self._window}", f"ldr {write}, {self._patches}", f"mov r7, {write}")
-            source, target = Pointer(asm, read, alignment), Pointer(asm, write, self._patch.piece)
+        with asm.registers("", pool=[COUNTER]) as (read,):
+            asm(f"ldr {read}, {self._window}", f"ldr r7, {self._sweep.scratch}")
+            asm.add("r7", "r7", self._tiling.band_bytes)
+            source, target = Pointer(asm, read, alignment), Pointer(asm, "r7", self._patch.piece)
             for pixel in range(together):
                 at = (pixel * self._tiling.step, pixel * self._patch_bytes)
                 self._patch.pack(source, at[0], target, at[1], self._limits.copies)
             source.advance(then)
+            target.advance(0)
             asm(f"str {read}, {self._window}")
 
 
-@contextmanager
-def _counted(asm: Assembly, count: Count) -> Iterator[None]:
-    """A loop that holds no register."""
-    if isinstance(count, Slot):
-        asm.place(top := asm.label())
-        yield
-        asm(f"ldr r0, {count}", "subs r0, r0, #1", f"str r0, {count}", f"bne {top}")
-    else:
-        with asm.repeat(count, "", spill=True):
-            yield
-
-
-def convolution(
-    op: Conv2d | DepthwiseConv2d | Linear | ConvAdd, context: KernelContext
-) -> Kernel | None:
+def convolution(op: Weighted | WideWeighted | ConvAdd, context: KernelContext) -> Kernel | None:
     conv, add = (op.conv, op.add) if isinstance(op, ConvAdd) else (op, None)
-    if add and not is_vectorizable(add):
+    if (add and not is_vectorizable(add)) or not has_ending(conv):
         return None
-    plan = Convolution(conv, Geometry.of(conv).with_long_rows(), context, add)
+    plan = Convolution(conv, geometry_of(conv), context, add)
     function = plan.function(op.kind)
     return function.kernel(
         f"helium_{op.kind}",

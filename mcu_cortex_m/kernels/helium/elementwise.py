@@ -11,8 +11,9 @@ from mcu_core.ir.analysis.overlap import elementwise_lead
 from mcu_core.ir.analysis.strides import merged_axes, strides_of
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import VECTOR, Assembly
+from mcu_cortex_m.kernels.helium.blocks import vector_loop
 from mcu_cortex_m.kernels.helium.rescale import ChannelRescale, Scalars, as_words
-from mcu_cortex_m.kernels.helium.vectors import GENERAL, Pointer, lane_loop, nested_loops
+from mcu_cortex_m.kernels.helium.vectors import GENERAL, Pointer, itemsize, lane_loop, nested_loops
 
 # By type: the vector load that widens to 32 bits, and the scalar load.
 _LOADS = {"int8": ("b.s32", "ldrsb"), "uint8": ("b.u32", "ldrb"), "int16": ("h.s32", "ldrsh")}
@@ -28,12 +29,8 @@ def is_vectorizable(op: Op) -> bool:
     return known and not any(rescale.per_channel for rescale in rescales)
 
 
-def _itemsize(tensor: Tensor) -> int:
-    return np.dtype(tensor.dtype).itemsize
-
-
 def _narrowing(tensor: Tensor) -> str:
-    return "b.32" if _itemsize(tensor) == 1 else "h.32"
+    return "b.32" if itemsize(tensor) == 1 else "h.32"
 
 
 def _centre(op: Op, scalars: Scalars) -> list[str]:
@@ -51,13 +48,13 @@ def _add(op: Add, scalars: Scalars) -> list[str]:
             f"vmla.s32 q0, q1, {scalars.word(form.factors[1])}",
             f"vshr.s32 q0, q0, #{form.shift}",
             "vqmovnb.s16 q0, q0",
-            *scalars.clamp_bytes(op.clamp, "q0"),
+            *scalars.clamp_lanes(op.clamp, "q0"),
         ]
     lines = _centre(op, scalars)
     for vector, rescale in zip(VECTOR, op.input_rescales, strict=False):
         lines.append(f"vshl.i32 {vector}, {vector}, #{op.left_shift}")
-        lines += scalars.rescale(rescale, vector, "q2")
-    return [*lines, "vadd.i32 q0, q0, q1", *scalars.finish(op, "q0", "q2")]
+        lines += scalars.rescale(rescale, vector)
+    return [*lines, "vadd.i32 q0, q0, q1", *scalars.finish(op, "q0")]
 
 
 def _arithmetic(op: Op, scalars: Scalars) -> list[str]:
@@ -65,25 +62,30 @@ def _arithmetic(op: Op, scalars: Scalars) -> list[str]:
         return _add(op, scalars)
     if isinstance(op, Mul | Requantize):
         product = ["vmul.i32 q0, q0, q1"] if isinstance(op, Mul) else []
-        return [*_centre(op, scalars), *product, *scalars.finish(op, "q0", "q2")]
+        return [*_centre(op, scalars), *product, *scalars.finish(op, "q0")]
     sign = "u" if op.output.dtype == "uint8" else "s"
     extreme = "vmin" if isinstance(op, Minimum) else "vmax"
-    return [f"{extreme}.{sign}{8 * _itemsize(op.output)} q0, q0, q1"]
+    return [f"{extreme}.{sign}{8 * itemsize(op.output)} q0, q0, q1"]
 
 
 def _row(
-    op: Op, pointers: Sequence[Pointer], count: int, steps: Sequence[int], lines: Sequence[str]
+    op: Op,
+    pointers: Sequence[Pointer],
+    count: int,
+    steps: Sequence[int],
+    lines: Sequence[str],
+    compact: bool,
 ) -> None:
     """The innermost loop. An input with a step of zero is one value for the whole row."""
     asm, widens = pointers[0].asm, not isinstance(op, Minimum | Maximum)
-    lanes = 4 if widens else 16 // _itemsize(op.output)
+    lanes = 4 if widens else 16 // itemsize(op.output)
     inputs = list(zip(VECTOR, op.inputs, pointers, steps, strict=False))
     with asm.registers("", pool=GENERAL) as (repeated,):
         for _, tensor, pointer, step in inputs:
             if not step:
                 asm(f"{_LOADS[tensor.dtype][1]} {repeated}, [{pointer.register}]")
-        walk = [(pointer, 0, lanes * step) for pointer, step in zip(pointers, steps, strict=True)]
-        with lane_loop(asm, count, lanes, walk):
+
+        def one_vector() -> None:
             for vector, tensor, pointer, step in inputs:
                 if step:
                     pointer.load(vector, 0, _LOADS[tensor.dtype][0] if widens else "")
@@ -92,12 +94,15 @@ def _row(
             asm(*lines)
             pointers[-1].store("q0", 0, _narrowing(op.output) if widens else "")
 
+        walk = [(pointer, lanes * step) for pointer, step in zip(pointers, steps, strict=True)]
+        vector_loop(count, lanes, walk, one_vector, VECTOR[:3], compact=compact)
 
-def add_rows(asm: Assembly, op: Add, registers: Sequence[str], count: int) -> None:
+
+def add_rows(asm: Assembly, op: Add, registers: Sequence[str], count: int, compact: bool) -> None:
     """Adds `count` int8 values. `registers`, below r8, point at both inputs and the output."""
     scalars = Scalars(asm)
     pointers = [Pointer(asm, register, 1) for register in registers]
-    _row(op, pointers, count, (1, 1, 1), _add(op, scalars))
+    _row(op, pointers, count, (1, 1, 1), _add(op, scalars), compact)
     scalars.release()
 
 
@@ -105,16 +110,16 @@ def elementwise(
     op: Add | Mul | Requantize | Minimum | Maximum, context: KernelContext
 ) -> Kernel | None:
     tensors = (*op.inputs, op.output)
-    strides = [[step * _itemsize(t) for step in strides_of(t.shape)] for t in tensors]
-    axes = merged_axes(op.output.shape, strides) or [(1, tuple(map(_itemsize, tensors)))]
+    strides = [[step * itemsize(t) for step in strides_of(t.shape)] for t in tensors]
+    axes = merged_axes(op.output.shape, strides) or [(1, tuple(map(itemsize, tensors)))]
     if not is_vectorizable(op) or len(axes) > _MOST_AXES:
         return None
     names = [f"input{index}" for index in range(len(op.inputs))]
     asm = Assembly(*(f"const void *{name}" for name in names), "void *output")
     lines = _arithmetic(op, Scalars(asm))
-    pointers = [Pointer(asm, r, _itemsize(t)) for r, t in zip(asm.arguments, tensors, strict=True)]
+    pointers = [Pointer(asm, r, itemsize(t)) for r, t in zip(asm.arguments, tensors, strict=True)]
     with nested_loops(axes[:-1], pointers):
-        _row(op, pointers, *axes[-1], lines)
+        _row(op, pointers, *axes[-1], lines, context.optimize == "size")
     function = asm.finish(
         f"{context.prefix}helium_{op.kind}", f"{op.kind}: {op.output.size} values"
     )
@@ -132,9 +137,9 @@ def prelu(op: Prelu, context: KernelContext) -> Kernel | None:
     row = channels if op.negative.per_channel else op.output.size
     asm = Assembly("const void *input", "void *output", "const int32_t *table")
     source, target, table = pointers = [Pointer(asm, register) for register in asm.arguments]
-    scalars, sizes = Scalars(asm), (_itemsize(op.input), _itemsize(op.output))
+    scalars, sizes = Scalars(asm), (itemsize(op.input), itemsize(op.output))
     centre, confine = _centre(op, scalars), scalars.confine(op, "q0")
-    positive = scalars.rescale(op.rescale, "q0", "q2")
+    positive = scalars.rescale(op.rescale, "q0")
     table_step = negative.table_bytes * op.negative.per_channel
     walk = [(source, 0, 4 * sizes[0]), (target, 0, 4 * sizes[1]), (table, 0, table_step)]
     rows = (op.output.size // row, (row * sizes[0], row * sizes[1], 0))
@@ -156,7 +161,7 @@ def prelu(op: Prelu, context: KernelContext) -> Kernel | None:
 
 def lookup(op: Lookup, context: KernelContext) -> Kernel | None:
     """One gather for 16 values: the same loads as scalar code, without its other work."""
-    if _itemsize(op.input) > 1 or _itemsize(op.output) > 1:
+    if itemsize(op.input) > 1 or itemsize(op.output) > 1:
         return None
     asm = Assembly("const void *input", "void *output", "const void *table")
     source, target = Pointer(asm, "r0"), Pointer(asm, "r1")

@@ -11,22 +11,28 @@ from mcu_cortex_m.kernels.helium.matmul import matmul
 from mcu_cortex_m.kernels.helium.pooling import pooling
 from mcu_cortex_m.kernels.helium.recurrent import recurrent
 from mcu_cortex_m.kernels.helium.resample import resample
+from mcu_cortex_m.kernels.helium.softmax import softmax, wide_softmax
 from mcu_cortex_m.kernels.helium.transpose import transpose
 from mcu_cortex_m.kernels.helium.transposed_convolution import transposed_convolution
 from mcu_cortex_m.kernels.sound import helium as sound
 
 GENERATORS: dict[str, Callable[[Any, KernelContext], Kernel | None]] = {
-    **dict.fromkeys(("conv2d", "conv_add", "linear"), convolution),
+    **dict.fromkeys(("conv2d", "conv_add", "linear", "wide_conv2d", "wide_linear"), convolution),
     **dict.fromkeys(("add", "mul", "minimum", "maximum", "requantize"), elementwise),
-    **dict.fromkeys(("avg_pool", "max_pool", "reduce_max", "reduce_sum"), pooling),
+    **dict.fromkeys(
+        ("avg_pool", "max_pool", "reduce_max", "reduce_sum", "wide_avg_pool", "wide_max_pool"),
+        pooling,
+    ),
     **dict.fromkeys(("gru", "lstm"), recurrent),
-    "depthwise_conv2d": depthwise,
+    **dict.fromkeys(("depthwise_conv2d", "wide_depthwise_conv2d"), depthwise),
     "lookup": lookup,
-    "matmul": matmul,
     "power": sound.power,
     **dict.fromkeys(("spectrogram", "stft"), sound.transform),
+    **dict.fromkeys(("matmul", "wide_matmul"), matmul),
+    "softmax": softmax,
+    "wide_softmax": wide_softmax,
     "prelu": prelu,
     "resample": resample,
     "transpose": transpose,
-    "transpose_conv2d": transposed_convolution,
+    **dict.fromkeys(("transpose_conv2d", "wide_transpose_conv2d"), transposed_convolution),
 }

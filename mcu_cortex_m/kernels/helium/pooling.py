@@ -2,44 +2,51 @@
 
 from collections.abc import Callable, Sequence
 
-from mcu_core.ir import AvgPool, MaxPool, Pool, ReduceMax, ReduceSum
+from mcu_core.ir import AvgPool, Op, Pool, ReduceMax, ReduceSum
 from mcu_core.ir.analysis.geometry import Axis, Geometry
 from mcu_core.ir.analysis.strides import LoopAxis, merged_axes
+from mcu_core.ir.ops.wide import WideAvgPool, WidePool
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW
 from mcu_cortex_m.kernels.helium.channelwise import Channelwise
 from mcu_cortex_m.kernels.helium.elementwise import is_vectorizable
 from mcu_cortex_m.kernels.helium.rescale import Scalars
+from mcu_cortex_m.kernels.helium.sweep import geometry_of, in_bytes
 from mcu_cortex_m.kernels.helium.vectors import (
+    VECTOR_BYTES,
     Count,
     Pointer,
     fast_loop,
+    itemsize,
     nested_loops,
     splat,
     strided_loop,
 )
 
-_MOST_TAPS_IN_16_BITS = 256
-# A multiplier just above 1/n pushes exact halves away from zero. Its excess adds at most
-# 128 * n / 2**31 to a mean, which up to here is less than the 1 / (2 * n) to the next half.
-_MOST_TAPS_TO_DIVIDE = 2896
+Pools = Pool | WidePool | ReduceMax | ReduceSum
 
 
 class Pooling(Channelwise):
-    def __init__(self, op: Pool | ReduceMax | ReduceSum, context: KernelContext) -> None:
-        if isinstance(op, Pool):
-            geometry = Geometry.of(op).with_long_rows()
+    def __init__(self, op: Pools, context: KernelContext) -> None:
+        if isinstance(op, Pool | WidePool):
+            geometry = geometry_of(op)
         else:
             outer, size, inner = op.input.shape
-            geometry = Geometry(1, Axis(1, 1), Axis(outer * size, outer, size, size), inner, inner)
-        self._op, self._sums = op, isinstance(op, AvgPool | ReduceSum)
+            columns = Axis(outer * size, outer, size, size)
+            geometry = in_bytes(Geometry(1, Axis(1, 1), columns, inner, inner), op)
+        self._op, self._sums = op, isinstance(op, AvgPool | WideAvgPool | ReduceSum)
         self._taps = geometry.rows.size * geometry.columns.size
-        self.widths = (16 if not self._sums else 8 if self._taps <= _MOST_TAPS_IN_16_BITS else 4,)
-        super().__init__(op, geometry, context, -128)
+        if not self._sums:
+            self.widths = (VECTOR_BYTES // itemsize(op.input),)
+        else:
+            self.widths = (8 if self._taps * _reach(op) <= 2**15 else 4,)
+        super().__init__(op, geometry, context, -_reach(op))
 
     def block(self, window: str, table: str, output: str, used: int, count: Count) -> None:
         asm, geometry, bits = self.asm, self.tiling.geometry, 128 // self.widths[0]
-        form, combine = (f"b.s{bits}", f"vadd.i{bits}") if self._sums else ("", "vmax.s8")
+        widens = bits > 8 * self.input_bytes
+        form = f"{'b' if self.input_bytes == 1 else 'h'}.s{bits}" if widens else ""
+        combine = f"vadd.i{bits}" if self._sums else f"vmax.s{bits}"
         sizes = (geometry.rows.size, geometry.columns.size)
         axes = merged_axes(sizes, [(self.tiling.pitch, self.tiling.tap_step)])
         with asm.registers("window", pool=LOW) as (register,):
@@ -55,7 +62,7 @@ class Pooling(Channelwise):
                 self._each_tap(source, axes, visit)
                 source.advance(self.step)
                 asm(*lines)
-                self.store("q0", output, used)
+                self.store("q0", self.output_pointer(output), used)
             scalars.release()
 
     def _each_tap(
@@ -69,7 +76,7 @@ class Pooling(Channelwise):
             for index, offset in enumerate(offsets):
                 visit(offset, first=not index)
             return
-        splat(self.asm, "q0", 0 if self._sums else -128, 8)
+        splat(self.asm, "q0", 0 if self._sums else -_reach(self._op), 8 * self.input_bytes)
         count, (step,) = axes[-1]
         rounds = count // unroll
         with nested_loops(axes[:-1], [source]):
@@ -81,27 +88,54 @@ class Pooling(Channelwise):
                 visit(index * step)
 
     def _finish(self, scalars: Scalars) -> list[str]:
-        op = self._op
-        if not isinstance(op, AvgPool | ReduceSum):
-            return scalars.clamp_bytes(op.clamp, "q0") if isinstance(op, MaxPool) else []
+        op, output_bits = self._op, 8 * itemsize(self._op.output)
+        if not self._sums:
+            return (
+                scalars.clamp_lanes(op.clamp, "q0", output_bits)
+                if isinstance(op, Pool | WidePool)
+                else []
+            )
         halves = ["q0", "q1"] if self.widths == (8,) else ["q0"]
         lines = ["vmovlt.s16 q1, q0", "vmovlb.s16 q0, q0"] if self.widths == (8,) else []
         for half in halves:
-            if isinstance(op, AvgPool):
-                reciprocal = scalars.word(min(2**31 // self._taps + 1, 2**31 - 1))
-                lines.append(f"vqrdmulh.s32 {half}, {half}, {reciprocal}")
-            else:
+            if isinstance(op, ReduceSum):
                 offset = scalars.word(self._taps * op.input.zero_point)
-                lines += [f"vsub.i32 {half}, {half}, {offset}", *scalars.finish(op, half, "q2")]
+                lines += [f"vsub.i32 {half}, {half}, {offset}", *scalars.finish(op, half)]
+            else:
+                lines += self._divide(scalars, half)
         lines += ["vmovnt.i32 q0, q1"] * (len(halves) - 1)
-        return lines + (scalars.clamp_bytes(op.clamp, "q0") if isinstance(op, AvgPool) else [])
+        if isinstance(op, Pool | WidePool):
+            lines += scalars.clamp_lanes(op.clamp, "q0", output_bits)
+        return lines
+
+    def _divide(self, scalars: Scalars, value: str) -> list[str]:
+        """A multiplier just above 1 / taps pushes exact halves away from zero.
+
+        Its excess must add less to a mean than the 1 / (2 * taps) to the next half. Where 31 bits
+        are too few for that, it is scaled up, and a shift does the rounding.
+        """
+        taps = self._taps
+        if 2 * taps * taps * _reach(self._op) < 2**31:
+            return [
+                f"vqrdmulh.s32 {value}, {value}, {scalars.word(min(2**31 // taps + 1, 2**31 - 1))}"
+            ]
+        shift = (taps - 1).bit_length() - 1
+        multiplier = scalars.word((2**31 << shift) // taps + 1)
+        return [
+            f"vqdmulh.s32 {value}, {value}, {multiplier}",
+            f"vrshr.s32 {value}, {value}, #{shift}",
+        ]
 
 
-def pooling(op: Pool | ReduceMax | ReduceSum, context: KernelContext) -> Kernel | None:
-    if {op.input.dtype, op.output.dtype} != {"int8"} or not is_vectorizable(op):
+def _reach(op: Op) -> int:
+    return 1 << 8 * itemsize(op.input) - 1
+
+
+def pooling(op: Pools, context: KernelContext) -> Kernel | None:
+    if not {op.input.dtype, op.output.dtype} <= {"int8", "int16"} or not is_vectorizable(op):
         return None
-    if isinstance(op, AvgPool):
+    if isinstance(op, AvgPool | WideAvgPool):
         height, width = op.window.size
-        if Geometry.of(op).padded or height * width > _MOST_TAPS_TO_DIVIDE:
+        if geometry_of(op).padded or 4 * height * width * _reach(op) >= 2**31:
             return None
     return Pooling(op, context).kernel()

@@ -1,170 +1,172 @@
-"""Dot products of one or two pixels with every filter, four filters at a time.
+"""The loops over a layer's filters. For speed, each tile is rescaled among the next's products."""
 
-`vmladava` adds 16 products to an even core register, so there are eight sums at most. The filters
-stream past in one table, each four with their bias before them and their rescaling after.
-"""
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
-
-from mcu_core.base.arrays import Array
-from mcu_cortex_m.kernels.assembly import VECTOR, Assembly, register_list
-from mcu_cortex_m.kernels.helium.rescale import VectorRescale, lanes_of
-from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES, Pointer, gather_sums, mask_lanes
-
-LANES = 4
-SUMS = (("r0", "r2", "r4", "r6"), ("r8", "r10", "r12", "lr"))
+from mcu_cortex_m.kernels.assembly import Slot
+from mcu_cortex_m.kernels.helium.blocks import Temporaries
+from mcu_cortex_m.kernels.helium.filters import LANES, OVERLAPPED_STEPS
+from mcu_cortex_m.kernels.helium.tiles import COUNTER, FEW_STEPS, SUMS, Tiles
+from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES
 
 
-@dataclass(frozen=True)
-class Filters:
-    """The layout of the table, and the shape of the loops that read it.
+def run_group(tiles: Tiles, then: int) -> None:
+    """Runs one group of filters. The outputs move past it, and the input by `then`."""
+    filters, widths = tiles.filters, tiles.filters.tile_widths
+    tiles.aim_second_input()
+    if filters.loop or filters.compact:
+        _one_by_one(tiles, then)
+    elif len(tiles.steps) > OVERLAPPED_STEPS and widths.count(LANES) > 1:
+        _overlapped_at_the_start(tiles, then)
+    else:
 
-    `offsets` locate a pixel's vectors. If there is a `loop` of so many vectors a round, they are
-    contiguous. `paired_bias` stores each bias twice, so that one load starts all eight sums.
-    `shared_rescale` stores one rescaling, ahead of the table, for runs of one pixel at a time.
+        def first(new: Temporaries) -> None:
+            tiles.load_kept(then)
+            tiles.multiply(new, tiles.steps, widths[0])
+
+        _overlapped(tiles, first, lambda new: tiles.finish(new, widths[-1]))
+    tiles.leave(then)
+
+
+def run_pairs(
+    tiles: Tiles, count: Slot, constants: Slot, prepare: Callable[[], None], then: int, skip: int
+) -> None:
+    """Runs `count` pairs of pixels, so that the last tile of each overlaps the next pair's first.
+
+    `prepare` sets the input for a pair, and must keep the sums. After a pair, the input moves on by
+    `then`, and the outputs by `skip` beyond the filters.
     """
+    asm, widths, entry = tiles.asm, tiles.filters.tile_widths, tiles.asm.label()
 
-    count: int
-    offsets: tuple[int, ...]
-    rescale: VectorRescale
-    loop: int = 0
-    unroll: int = 1
-    paired_bias: bool = False
-    shared_rescale: bool = False
+    def skip_to_the_next_pair() -> None:
+        for output in tiles.outputs:
+            output.advance(skip)
 
-    def table(self, weights: Array, bias: Array) -> bytes:
-        """For `weights` [groups * count, vectors, 16]."""
-        parts = [self.rescale.table([0] * LANES)] if self.shared_rescale else []
-        for group in range(0, len(weights), self.count):
-            for first in range(group, group + self.count, LANES):
-                channels = range(first, first + LANES)
-                parts.append(lanes_of(bias, channels, "int32") * (1 + self.paired_bias))
-                chosen = weights[first : min(first + LANES, group + self.count)]
-                parts.append(chosen.transpose(1, 0, 2).astype(np.int8).tobytes())
-                parts.append(b"" if self.shared_rescale else self.rescale.table(channels))
-        return b"".join(parts)
+    def count_down(_: Temporaries) -> None:
+        tiles.leave(then)
+        asm(*_count_down(count))
+
+    def start_pair(*, after_another: bool) -> None:
+        tiles.rewind(constants, with_last_ending=after_another)
+        prepare()
+        tiles.aim_second_input()
+        with tiles.block() as new:
+            tiles.load_kept(then)
+            if after_another:
+                tiles.finish_and_multiply(new, widths[-1], widths[0], tiles.steps)
+                skip_to_the_next_pair()
+            else:
+                tiles.multiply(new, tiles.steps, widths[0])
+
+    start_pair(after_another=False)
+    asm(f"b {entry}")
+    asm.place(top := asm.label())
+    start_pair(after_another=True)
+    asm.place(entry)
+    _overlapped(tiles, lambda _: None, count_down)
+    asm(f"bne {top}")
+    with tiles.block() as new:
+        tiles.finish(new, widths[-1])
+        skip_to_the_next_pair()
 
 
-class Products:
-    """Code for `pixels` pixels whose inputs are `step` bytes apart. It takes every register."""
+def _overlapped(
+    tiles: Tiles, before: Callable[[Temporaries], None], after: Callable[[Temporaries], None]
+) -> None:
+    """Multiplies every tile but the first, and finishes every one but the last."""
+    widths, steps = tiles.filters.tile_widths, tiles.steps
+    unroll = 4 if len(steps) == 1 else 2 if len(steps) <= FEW_STEPS else 1
+    whole = widths[1:].count(LANES)
+    rounds = whole // unroll if whole >= max(2 * unroll, 4) else 0
 
-    def __init__(
-        self, asm: Assembly, filters: Filters, pixels: int, step: int, alignment: int
-    ) -> None:
-        self.asm, self.filters, self.pixels, self.step = asm, filters, pixels, step
-        self.outputs = [Pointer(asm, asm.take("output", [r]), 1) for r in ("r1", "r3")[:pixels]]
-        self.table = Pointer(asm, asm.take("filters", ["r5"]))
-        self.input = Pointer(asm, asm.take("input", ["r7"]), alignment)
-        # Vectors of the pixels that stay in registers, beside one for a filter and one a pixel.
-        self._filter, *self._passing = VECTOR[: 1 + pixels]
-        wanted = [(pixel, k) for k in range(len(filters.offsets)) for pixel in range(pixels)]
-        self._kept = {} if filters.loop else dict(zip(wanted, VECTOR[1 + pixels :], strict=False))
-        self.buffered = len(self._kept) == len(wanted)
-        far = pixels == 2 and not self.buffered and not self.input.reaches(step + VECTOR_BYTES)
-        self._spare = asm.take("second input" if far else "zero point", ["r9"])
-        self._second = Pointer(asm, self._spare, alignment) if far else None
-        if not far:
-            asm.constant(self._spare, filters.rescale.zero_point)
-        self._shared = asm.take("rescaling", ["r3"]) if filters.shared_rescale else ""
+    def run(new: Temporaries, some: Sequence[int]) -> None:
+        for width in some:
+            tiles.finish_and_multiply(new, LANES, width, steps)
 
-    def close(self) -> None:
-        pointers = [*self.outputs, self.table, self.input]
-        self.asm.release(*(pointer.register for pointer in pointers), self._spare)
-        if self._shared:
-            self.asm.release(self._shared)
+    if rounds:
+        with tiles.block() as new:
+            before(new)
+        with _repeat(tiles, rounds) as count_down, tiles.block() as new:
+            run(new, [LANES] * unroll)
+            tiles.asm(*count_down)
+    with tiles.block() as new:
+        if not rounds:
+            before(new)
+        run(new, widths[1 + rounds * unroll :])
+        after(new)
 
-    def rewind(self, address: object) -> None:
-        """Starts the table again, from the address that is stored at `address`."""
-        self.asm(f"ldr {self._shared or self.table.register}, {address}")
-        if self._shared:
-            self.asm.add(self.table.register, self._shared, self.filters.rescale.table_bytes)
 
-    def run(self, then: int) -> None:
-        """Runs one group of filters. The outputs move past it, and the input by `then`."""
-        asm, filters = self.asm, self.filters
-        for (pixel, k), vector in self._kept.items():
-            self.input.load(vector, pixel * self.step + filters.offsets[k])
-        # The loop starts and ends at the first vector that it has to load.
-        pixel, k = len(self._kept) % self.pixels, len(self._kept) // self.pixels
-        home = then if self.buffered else filters.offsets[k]
-        home += 0 if self.buffered or self._second else pixel * self.step
-        self.input.advance(home)
-        if self._second:
-            asm.add(self._second.register, self.input.register, self.step)
-        tiles, rest = divmod(filters.count, LANES)
-        unroll = math.gcd(tiles, filters.unroll)
-        if tiles:
-            with asm.repeat(tiles // unroll, "", ["r11"], spill=filters.loop > 0):
-                for _ in range(unroll):
-                    self._tile(LANES, home)
-        if rest:
-            self._tile(rest, home)
-        self.input.advance(then - home)
+def _overlapped_at_the_start(tiles: Tiles, then: int) -> None:
+    """For long filters. The first tile jumps into the loop, so most of its code is not repeated."""
+    widths, entry = tiles.filters.tile_widths, tiles.asm.label()
+    start, rest = tiles.steps[:OVERLAPPED_STEPS], tiles.steps[OVERLAPPED_STEPS:]
+    with tiles.block() as new:
+        tiles.load_kept(then)
+        tiles.multiply(new, start, LANES)
+    with _repeat(tiles, widths.count(LANES), entry) as count_down:
+        with tiles.block() as new:
+            tiles.finish_and_multiply(new, LANES, LANES, start)
+        tiles.asm.place(entry)
+        with tiles.block() as new:
+            tiles.multiply(new, rest, LANES)
+            tiles.asm(*count_down)
+    with tiles.block() as new:
+        if widths[-1] < LANES:
+            tiles.finish_and_multiply(new, LANES, widths[-1], tiles.steps)
+        tiles.finish(new, widths[-1])
 
-    def _tile(self, channels: int, home: int) -> None:
-        asm, filters, table = self.asm, self.filters, self.table
-        sums = SUMS[: self.pixels]
-        if filters.paired_bias:
-            table.load_words(register_list(sum(sums, ())), 0, LANES * self.pixels)
-        else:
-            asm(*(f"ldm {table.register}, {register_list(each)}" for each in sums[1:]))
-            table.load_words(register_list(sums[0]), 0, LANES)
-        table.advance(VECTOR_BYTES * (1 + filters.paired_bias))
-        inputs = [self.input, *filter(None, [self._second])]
-        rounds = len(filters.offsets) // filters.loop if filters.loop else 0
-        if rounds:
-            with asm.repeat(rounds, "", ["r11"]):
-                self._multiply(range(filters.loop), channels, 0)
-                for pointer in inputs:
-                    pointer.advance(filters.loop * VECTOR_BYTES)
-        done = rounds * filters.loop
-        self._multiply(range(done, len(filters.offsets)), channels, home + done * VECTOR_BYTES)
-        for pointer in inputs:
-            pointer.advance(-done * VECTOR_BYTES)
-        self._finish(channels)
 
-    def _multiply(self, steps: Sequence[int], channels: int, origin: int) -> None:
-        """Places each load between two multiplies where it can, so that they overlap."""
+def _one_by_one(tiles: Tiles, then: int) -> None:
+    """The least code: each tile is finished before the next starts."""
+    widths = tiles.filters.tile_widths
+    tiles.load_kept(then)
+    for width in dict.fromkeys(widths):
+        with _repeat(tiles, widths.count(width)) as count_down:
+            done = _loop_over_steps(tiles, width)
+            with tiles.block() as new:
+                tiles.multiply(new, tiles.steps[done:], width, done)
+                for pointer in tiles.inputs:
+                    pointer.advance(-done * VECTOR_BYTES)
+                if tiles.totals and tiles.steps[done:]:
+                    tiles.add_to_totals(new, width)
+                tiles.finish(new, width)
+                tiles.asm(*count_down)
 
-        def fetch(pixel: int, k: int) -> None:
-            if (pixel, k) not in self._kept:
-                offset = self.filters.offsets[k] - origin
-                if pixel and self._second:
-                    self._second.load(self._passing[pixel], offset)
-                else:
-                    self.input.load(self._passing[pixel], offset + pixel * self.step)
 
-        if steps:
-            fetch(0, steps[0])
-        for index, k in enumerate(steps):
-            for channel in range(channels):
-                self.table.load(self._filter, (index * channels + channel) * VECTOR_BYTES)
-                for pixel in range(self.pixels):
-                    if pixel and not channel:
-                        fetch(pixel, k)
-                    vector = self._kept.get((pixel, k), self._passing[pixel])
-                    self.asm(f"vmladava.s8 {SUMS[pixel][channel]}, {vector}, {self._filter}")
-                    if not pixel and channel == channels - 1 and k != steps[-1]:
-                        fetch(0, k + 1)
-        self.table.advance(len(steps) * channels * VECTOR_BYTES)
+def _loop_over_steps(tiles: Tiles, channels: int) -> int:
+    """Runs as many of a long filter's vectors as fill whole rounds, and says how many."""
+    asm, length = tiles.asm, tiles.filters.loop
+    if not length:
+        return 0
+    rounds = len(tiles.steps) // length
+    if tiles.totals:
+        asm(*(f"vmov.i32 {total}, #0" for total in sum(tiles.totals, ())))
+    else:
+        asm(*(f"mov {sums[i]}, #0" for sums in SUMS[: tiles.pixels] for i in range(channels)))
+    with asm.repeat(rounds, "", [COUNTER]), tiles.block() as new:
+        tiles.multiply(new, range(length), channels)
+        for pointer in tiles.inputs:
+            pointer.advance(length * VECTOR_BYTES)
+        if tiles.totals:
+            tiles.add_to_totals(new, channels)
+    return rounds * length
 
-    def _finish(self, channels: int) -> None:
-        asm, rescale = self.asm, self.filters.rescale
-        for vector, sums in zip(self._passing, SUMS, strict=False):
-            gather_sums(asm, vector, sums, channels)
-        zero_point = "r0" if self._second else self._spare
-        if self._second:
-            asm.constant(zero_point, rescale.zero_point)
-        table = Pointer(asm, self._shared) if self._shared else self.table
-        rescale.emit(self._passing, self._filter, table, 0, zero_point)
-        table.advance(0 if self._shared else rescale.table_bytes)
-        rescale.narrow_each(asm, self._passing, self._filter)
-        if channels < LANES:
-            mask_lanes(asm, channels, 32)
-        for vector, output in zip(self._passing, self.outputs, strict=True):
-            output.store(vector, 0, "b.32", masked=channels < LANES)
-            output.advance(channels)
+
+def _count_down(slot: Slot | None) -> list[str]:
+    lines = [f"subs {COUNTER}, {COUNTER}, #1"]
+    return [f"ldr {COUNTER}, {slot}", *lines, f"str {COUNTER}, {slot}"] if slot else lines
+
+
+@contextmanager
+def _repeat(tiles: Tiles, count: int, entry: str = "") -> Iterator[list[str]]:
+    """A loop over tiles, whose last block must end with the lines that this gives."""
+    asm = tiles.asm
+    if count == 1:
+        yield []
+        return
+    asm.constant(COUNTER, count)
+    slot = asm.slot(COUNTER) if tiles.needs_counter_register else None
+    asm(*[f"b {entry}"] * bool(entry))
+    asm.place(top := asm.label())
+    yield _count_down(slot)
+    asm(f"bne {top}")

@@ -98,10 +98,10 @@ class _Gates:
             cell = Pointer(asm, asm.take("cell", LOW), 2)
             asm.load_argument(cell.register, 5)
             walk.append((cell, 0, 8))
-            to_cell = self._scalars.rescale(op.to_cell, "q0", "q4")
-            from_cell = self._scalars.rescale(op.from_cell, "q0", "q4")
-        to_hidden = self._scalars.rescale(op.to_hidden, "q0", "q4")
-        to_output = self._scalars.finish(op, "q0", "q4")
+            to_cell = self._scalars.rescale(op.to_cell, "q0")
+            from_cell = self._scalars.rescale(op.from_cell, "q0")
+        to_hidden = self._scalars.rescale(op.to_hidden, "q0")
+        to_output = self._scalars.finish(op, "q0", spare_vector=False)
         with lane_loop(asm, self._units, 4, walk):
             if isinstance(op, Lstm):
                 self._lstm(cell, to_cell, from_cell, to_hidden)

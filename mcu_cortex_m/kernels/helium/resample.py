@@ -75,7 +75,7 @@ def resample(op: Resample, context: KernelContext) -> Kernel | None:
     target, table = Pointer(asm, "r0"), "r1"
     scalars = Scalars(asm, GENERAL[::-1])
     centre = [f"vsub.i32 q1, q1, {scalars.vector(op.input.zero_point)}"]
-    finish = scalars.finish(op, "q0", "q1")
+    finish = scalars.finish(op, "q0")
     with asm.repeat(batch, "", spill=True):
         asm(f"ldr {table}, {first_row}", f"str {table}, {row}")
         with asm.repeat(len(op.rows), "", spill=True):

@@ -1,4 +1,4 @@
-"""Turns vectors of four int32 sums into int8, by the cheapest form that is proved exact."""
+"""Rescales and clamps vectors of four int32, step for step as the reference does."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,8 +7,6 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir import Rescale, Rescaling
-from mcu_core.ir.analysis.bounds import Requantization
-from mcu_core.ir.fixed_point import shift_half_up
 from mcu_cortex_m.kernels.assembly import VECTOR, Assembly
 from mcu_cortex_m.kernels.helium.vectors import GENERAL, VECTOR_BYTES, Pointer, splat
 
@@ -24,11 +22,15 @@ def as_words(table: bytes) -> Array:
     return np.frombuffer(table, "<i4").astype(np.int32)
 
 
-def clamp_bytes(asm: Assembly, values: Sequence[str], spare: str, clamp: tuple[int, int]) -> None:
-    for operation, bound, natural in zip(("vmax", "vmin"), clamp, (-128, 127), strict=True):
+def clamp_lanes(
+    asm: Assembly, values: Sequence[str], spare: str, clamp: tuple[int, int], bits: int
+) -> None:
+    """For lanes of 8 or 16 bits."""
+    limits = -(1 << bits - 1), (1 << bits - 1) - 1
+    for operation, bound, natural in zip(("vmax", "vmin"), clamp, limits, strict=True):
         if bound != natural:
-            splat(asm, spare, bound, 8)
-            asm(*(f"{operation}.s8 {value}, {value}, {spare}" for value in values))
+            splat(asm, spare, bound, bits)
+            asm(*(f"{operation}.s{bits} {value}, {value}, {spare}" for value in values))
 
 
 class ChannelRescale:
@@ -45,11 +47,12 @@ class ChannelRescale:
 
     def table(self, channels: Sequence[int]) -> bytes:
         """The constants for a vector whose lanes hold these channels."""
-        left = lanes_of(self._left, channels, "int8") if self._left.any() else b""
-        return left + lanes_of(self._multiplier, channels, "int32") + self._shift_table(channels)
+        return self.factors(channels) + lanes_of(-self._right, channels, "int8")
 
-    def _shift_table(self, channels: Sequence[int]) -> bytes:
-        return lanes_of(-self._right, channels, "int8")
+    def factors(self, channels: Sequence[int]) -> bytes:
+        """The part of the table that `multiply` reads."""
+        left = lanes_of(self._left, channels, "int8") if self._left.any() else b""
+        return left + lanes_of(self._multiplier, channels, "int32")
 
     def multiply(self, values: Sequence[str], spare: str, table: Pointer, offset: int) -> int:
         """The first half. Returns the offset of the second half's constants."""
@@ -76,55 +79,6 @@ class ChannelRescale:
         asm(*(f"vrshl.s32 {value}, {value}, {spare}" for value in values))
 
 
-class VectorRescale(ChannelRescale):
-    """Also adds the zero point and narrows, and takes a short form where that is proved equal.
-
-    The short form replaces the sign fix, the right shift and the addition by one more multiply, by
-    2**-shift. One unit more in that factor pushes halves away from zero.
-    """
-
-    def __init__(self, by: Requantization, *, compact: bool = False) -> None:
-        super().__init__(by.op.rescale, by.channels, rounds_up=by.may_round_up())
-        self.zero_point, self.clamp = by.zero_point, by.clamp
-        low, high = by.unclamped_range()
-        self.fits_16_bits = low >= -(2**15) and high < 2**15
-        self._power = np.minimum((2**31 >> by.right_shift) + (not self._rounds_up), 2**31 - 1)
-
-        def short_form(sums: Array) -> Array:
-            return shift_half_up(by.high_product(sums) * self._power, 31) + self.zero_point
-
-        self._short = not compact and bool(by.agrees(short_form).all())
-
-    def _shift_table(self, channels: Sequence[int]) -> bytes:
-        if self._short:
-            return lanes_of(self._power, channels, "int32")
-        return super()._shift_table(channels)
-
-    def emit(
-        self, values: Sequence[str], spare: str, table: Pointer, offset: int, zero_point: str
-    ) -> None:
-        """As `apply`, and then adds the register `zero_point`."""
-        if self._short:
-            table.load(spare, self.multiply(values, spare, table, offset))
-            table.asm(*(f"vqrdmlash.s32 {value}, {spare}, {zero_point}" for value in values))
-            return
-        self.apply(values, spare, table, offset)
-        if self.zero_point:
-            table.asm(*(f"vqadd.s32 {value}, {value}, {zero_point}" for value in values))
-
-    def narrow_each(self, asm: Assembly, values: Sequence[str], spare: str) -> None:
-        """Leaves each result in the low byte of its word."""
-        for bits in (16,) if self.fits_16_bits else (32, 16):
-            asm(*(f"vqmovnb.s{bits} {value}, {value}" for value in values))
-        clamp_bytes(asm, values, spare, self.clamp)
-
-    def interleave(self, asm: Assembly, even: str, odd: str) -> None:
-        """Leaves eight int16 results in `even`."""
-        if not self.fits_16_bits:
-            asm(f"vqmovnb.s32 {even}, {even}")
-        asm(f"vqmovnt.s32 {even}, {odd}")
-
-
 class Scalars:
     """Constants in registers: set where they are asked for, so ahead of the loop that uses them."""
 
@@ -148,33 +102,52 @@ class Scalars:
     def release(self) -> None:
         self.asm.release(*self._held.values())
 
-    def rescale(self, by: Rescale, value: str, spare: str, *, round_up: bool = False) -> list[str]:
+    def rescale(self, by: Rescale, value: str, *, round_up: bool = False) -> list[str]:
         """The lines that apply one multiplier and shift to every lane."""
         shift = int(by.shift[0])
-        lines = [f"vshl.i32 {value}, {value}, #{shift}"] if shift > 0 else []
-        lines.append(f"vqrdmulh.s32 {value}, {value}, {self.word(int(by.multiplier[0]))}")
+        lines = self._multiply(by, value)
         if shift < 0 and not round_up:
-            lines += [f"vshr.s32 {spare}, {value}, #31", f"vqadd.s32 {value}, {value}, {spare}"]
+            # This takes one from a negative value, so that the shift rounds away from zero.
+            lines.append(f"vqdmlah.s32 {value}, {value}, {self.word(1)}")
         return lines + [f"vrshr.s32 {value}, {value}, #{-shift}"] * (shift < 0)
 
-    def finish(self, op: Rescaling, value: str, spare: str) -> list[str]:
-        """The lines that rescale, add the zero point and clamp."""
-        round_up = op.clamp[0] >= op.output.zero_point
-        return self.rescale(op.rescale, value, spare, round_up=round_up) + self.confine(op, value)
+    def _multiply(self, by: Rescale, value: str) -> list[str]:
+        lines = [f"vshl.i32 {value}, {value}, #{by.shift[0]}"] if by.shift[0] > 0 else []
+        return [*lines, f"vqrdmulh.s32 {value}, {value}, {self.word(int(by.multiplier[0]))}"]
+
+    def finish(self, op: Rescaling, value: str, *, spare_vector: bool = True) -> list[str]:
+        """The lines that rescale, add the zero point and clamp.
+
+        With a `spare_vector`, a multiply by 2**-shift may do the shift and the addition. One unit
+        more in that factor pushes halves away from zero, and is too little to move any other value
+        that escapes the clamp, provided that those are below 2**(31 - shift).
+        """
+        right, zero_point = -int(op.rescale.shift[0]), op.output.zero_point
+        reach = max(abs(bound - zero_point) for bound in op.clamp) + 2
+        if spare_vector and right > 0 and reach << 2 * right <= 2**31:
+            factor = self.vector((2**31 >> right) + 1)
+            shift = f"vqrdmlash.s32 {value}, {factor}, {self.word(zero_point)}"
+            return [*self._multiply(op.rescale, value), shift, *self._clamp(op, value)]
+        round_up = op.clamp[0] >= zero_point
+        return self.rescale(op.rescale, value, round_up=round_up) + self.confine(op, value)
 
     def confine(self, op: Rescaling, value: str) -> list[str]:
         """The lines that add the zero point and clamp."""
-        zero_point, lines = op.output.zero_point, []
-        if zero_point:
-            lines.append(f"vqadd.s32 {value}, {value}, {self.word(zero_point)}")
-        for operation, bound in zip(("vmax", "vmin"), op.clamp, strict=True):
-            lines.append(f"{operation}.s32 {value}, {value}, {self.vector(bound)}")
-        return lines
+        zero_point = op.output.zero_point
+        lines = [f"vqadd.s32 {value}, {value}, {self.word(zero_point)}"] if zero_point else []
+        return lines + self._clamp(op, value)
 
-    def clamp_bytes(self, clamp: tuple[int, int], value: str) -> list[str]:
-        bounds = zip(("vmax", "vmin"), clamp, (-128, 127), strict=True)
+    def _clamp(self, op: Rescaling, value: str) -> list[str]:
+        """Only as much of each lane as the output's type takes is then valid."""
+        if op.output.dtype == "int16" and tuple(op.clamp) == (-(2**15), 2**15 - 1):
+            return [f"vqmovnb.s32 {value}, {value}"]
+        bounds = zip(("vmax", "vmin"), op.clamp, strict=True)
+        return [f"{verb}.s32 {value}, {value}, {self.vector(bound)}" for verb, bound in bounds]
+
+    def clamp_lanes(self, clamp: tuple[int, int], value: str, bits: int = 8) -> list[str]:
+        limits = -(1 << bits - 1), (1 << bits - 1) - 1
         return [
-            f"{operation}.s8 {value}, {value}, {self.vector(bound, 8)}"
-            for operation, bound, natural in bounds
+            f"{operation}.s{bits} {value}, {value}, {self.vector(bound, bits)}"
+            for operation, bound, natural in zip(("vmax", "vmin"), clamp, limits, strict=True)
             if bound != natural
         ]

@@ -7,9 +7,11 @@ padding written out. So the kernels proper have no edge cases.
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
-from mcu_core.ir.analysis.geometry import Geometry, round_up, runs
+from mcu_core.ir import Op, Pool
+from mcu_core.ir.analysis.geometry import Axis, Geometry, round_up, runs
 from mcu_core.stages.kernels import KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function, Slot
 from mcu_cortex_m.kernels.helium.vectors import (
@@ -18,10 +20,30 @@ from mcu_cortex_m.kernels.helium.vectors import (
     Count,
     Pointer,
     copy,
+    itemsize,
     splat,
 )
 
 _BAND_BYTES = (512, 3200)
+
+
+def geometry_of(op: Op) -> Geometry:
+    """Of an operator with a window, or else of a linear layer. Pixels are measured in bytes."""
+    channels, filters = op.input.shape[-1], op.output.shape[-1]
+    if hasattr(op, "window"):
+        geometry = Geometry.of(cast(Pool, op)).with_long_rows()
+    else:
+        pixels = op.input.size // channels
+        geometry = Geometry(1, Axis(1, 1), Axis(pixels, pixels), channels, filters)
+    return in_bytes(geometry, op)
+
+
+def in_bytes(geometry: Geometry, op: Op) -> Geometry:
+    return replace(
+        geometry,
+        channels=geometry.channels * itemsize(op.input),
+        filters=geometry.filters * itemsize(op.output),
+    )
 
 
 @dataclass(frozen=True)
@@ -111,7 +133,7 @@ class Sweep:
     """One function under construction. Its state is in stack slots, so every register is free.
 
     While a tile is computed, `window` holds the address of its first window, and `output` that of
-    its first pixel. The band starts the scratch memory.
+    its first pixel. The band starts the scratch memory. Padding holds the halfword `fill`.
     """
 
     def __init__(self, tiling: Tiling, context: KernelContext, fill: int, *more: str) -> None:
@@ -127,8 +149,11 @@ class Sweep:
         self._source, self.output, self.constants, self.scratch = map(asm.slot, asm.arguments)
         asm.release(*asm.arguments)
         self.window = self.scratch if tiling.geometry.padded else self._source
-        self._row, self._count = asm.slot(), asm.slot()
-        self._routines: dict[Hashable, tuple[str, list[str]]] = {}
+        self._row, self._count, self._back = asm.slot(), asm.slot(), asm.slot()
+        # The frame does not depend on the number of rows, so bands of a layer share their routines.
+        depth = 1 + (tiling.geometry.batch > 1) + any(count > 1 for _, count in tiling.runs())
+        self._counters = [asm.slot() for _ in range(depth)]
+        self._routines: dict[Hashable, str] = {}
         self._pending: dict[Slot, int] = {}
 
     def run(self, compute: Callable[[int], None], spacing: Spacing | None = None) -> None:
@@ -158,20 +183,19 @@ class Sweep:
             self._move(geometry.image_bytes, spacing.image)
 
     def routine(self, key: Hashable, count: int, emit: Callable[[Count], None]) -> None:
-        """Runs code that loops `count` times, and that all kinds of tile share."""
-        asm = self.asm
-        if len(self.tiling.runs()) == 1:
+        """Runs code that loops `count` times. All kinds of tile share it, as do similar layers."""
+        asm, geometry = self.asm, self.tiling.geometry
+        if geometry.batch * geometry.rows.outputs * geometry.columns.outputs <= 2:
             emit(count)
             return
         if key not in self._routines:
             with asm.aside() as lines:
-                asm.place(label := asm.label())
-                back = asm.slot("lr")
+                asm(f"str lr, {self._back}")
                 emit(self._count)
-                asm(f"ldr lr, {back}", "bx lr")
-            self._routines[key] = (label, lines)
+                asm(f"ldr lr, {self._back}", "bx lr")
+            self._routines[key] = asm.share(f"{self._context.prefix}helium_pixels", lines)
         asm.constant("r0", count)
-        asm(f"str r0, {self._count}", f"bl {self._routines[key][0]}")
+        asm(f"str r0, {self._count}", f"bl {self._routines[key]}")
 
     def finish(self, kind: str) -> Function:
         geometry = self.tiling.geometry
@@ -181,8 +205,7 @@ class Sweep:
             f"{rows.outputs}x{columns.outputs}x{geometry.filters}, "
             f"window {rows.size}x{columns.size}"
         )
-        routines = [line for _, lines in self._routines.values() for line in lines]
-        return self.asm.finish(f"{self._context.prefix}helium_{kind}", summary, routines)
+        return self.asm.finish(f"{self._context.prefix}helium_{kind}", summary)
 
     def _move(self, source: int, output: int) -> None:
         for slot, amount in ((self._source, source), (self.output, output)):
@@ -197,10 +220,27 @@ class Sweep:
     def _repeat(self, count: int) -> Iterator[None]:
         if count > 1:
             self._settle()
-        with self.asm.repeat(count, "", spill=True):
+        with self.counted(count):
             yield
             if count > 1:
                 self._settle()
+
+    @contextmanager
+    def counted(self, count: Count) -> Iterator[None]:
+        """A loop that counts on the stack, and needs r0 at both ends."""
+        asm = self.asm
+        if count == 1:
+            yield
+            return
+        slot = count if isinstance(count, Slot) else self._counters.pop()
+        if isinstance(count, int):
+            asm.constant("r0", count)
+            asm(f"str r0, {slot}")
+        asm.place(top := asm.label())
+        yield
+        asm(f"ldr r0, {slot}", "subs r0, r0, #1", f"str r0, {slot}", f"bne {top}")
+        if isinstance(count, int):
+            self._counters.append(slot)
 
     def _stage(self, tile: Tile) -> None:
         """Fills the band. Each piece may spill into the next, which then overwrites it."""
@@ -211,7 +251,8 @@ class Sweep:
         asm.comment("copy the rows under this tile to the band, with their padding")
         with asm.registers("", "", "", "", pool=GENERAL) as (read, write, row, height):
             asm(f"ldr {read}, {self._source}", f"ldr {write}, {self.scratch}")
-            splat(asm, "q1", self._fill, 8)
+            is_byte = self._fill >> 8 == self._fill & 0xFF
+            splat(asm, "q1", self._fill, 8 if is_byte else 16)
             if rows.padded:
                 asm(f"ldr {row}, {self._row}")
                 asm.constant(height, rows.inputs)

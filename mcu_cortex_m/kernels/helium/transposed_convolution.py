@@ -1,25 +1,38 @@
 """A transposed convolution: an ordinary one for each phase, whose outputs interleave."""
 
-from mcu_core.ir import TransposeConv2d
+from dataclasses import replace
+from typing import cast
+
+from mcu_core.ir import Conv2d, TransposeConv2d
 from mcu_core.ir.analysis.transposed import parts_of
+from mcu_core.ir.ops.wide import WideConv2d, WideTransposeConv2d
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import kernel_of
 from mcu_cortex_m.kernels.helium.convolution import Convolution
-from mcu_cortex_m.kernels.helium.sweep import Spacing
-from mcu_cortex_m.kernels.helium.vectors import OVERRUN
+from mcu_cortex_m.kernels.helium.endings import has_ending
+from mcu_cortex_m.kernels.helium.sweep import Spacing, in_bytes
+from mcu_cortex_m.kernels.helium.vectors import OVERRUN, itemsize
 
 # Each phase has code of its own.
 _MOST_PHASES = {"speed": 16, "size": 1}
 
 
-def transposed_convolution(op: TransposeConv2d, context: KernelContext) -> Kernel | None:
-    parts = parts_of(op)
+def transposed_convolution(
+    op: TransposeConv2d | WideTransposeConv2d, context: KernelContext
+) -> Kernel | None:
+    parts = parts_of(cast(TransposeConv2d, op))
     if len(parts) > _MOST_PHASES[context.optimize]:
         return None
     functions, calls, constants, scratch_bytes = [], [], {}, 0
     for index, part in enumerate(parts):
-        plan = Convolution(part.conv, part.geometry, context)
-        function = plan.function(op.kind, Spacing(part.pixel_step, part.row_step, part.image_step))
+        conv: Conv2d | WideConv2d = replace(part.conv, weight_bits=op.weight_bits)
+        if isinstance(op, WideTransposeConv2d):
+            conv = WideConv2d(**vars(conv))
+        if not has_ending(conv):
+            return None
+        plan = Convolution(conv, in_bytes(part.geometry, op), context)
+        steps = (part.pixel_step, part.row_step, part.image_step)
+        function = plan.function(op.kind, Spacing(*(step * itemsize(op.output) for step in steps)))
         table, scratch = f"filters{index}", "scratch" if plan.scratch_bytes else 0
         functions.append(function)
         calls.append(function.call("input0", f"output0 + {part.first}", table, scratch))

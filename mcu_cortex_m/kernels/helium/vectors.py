@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+import numpy as np
+
+from mcu_core.ir import Tensor
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Slot
 
@@ -34,6 +37,19 @@ class Pointer:
         self._whole = _WHOLE[math.gcd(alignment, 4)]
         self._at = 0
         self._last: tuple[int, str] | None = None
+        # In a block that awaits scheduling: how far it has advanced, and the offset it must end at.
+        self._deferred: tuple[int, int] | None = None
+
+    def defer(self) -> None:
+        """From now on, accesses are written with plain offsets, in or out of reach."""
+        self._deferred, self._last = (0, self._at), None
+
+    def resume(self) -> tuple[int, int]:
+        """Ends `defer`. The caller must move the register from the first offset to the second."""
+        assert self._deferred
+        (advanced, end), start = self._deferred, self._at
+        self._deferred, self._at = None, end - advanced
+        return start, end
 
     def reaches(self, distance: int, form: str = "") -> bool:
         scale = _SCALE[(form or self._whole)[0]]
@@ -59,6 +75,9 @@ class Pointer:
 
     def advance(self, offset: int) -> None:
         """Moves to `offset`, and counts from there: the last step of a loop's body."""
+        if self._deferred:
+            self._deferred = (self._deferred[0] + offset,) * 2
+            return
         self.seek(offset)
         self._at = 0
 
@@ -67,17 +86,24 @@ class Pointer:
         """Goes around a loop that starts at `offset`, and advances by `total` in all."""
         self.advance(offset)
         yield
-        self._at = offset + total
+        self.passed(offset + total)
+
+    def passed(self, offset: int) -> None:
+        """Notes that a loop has left the register at `offset`."""
+        self._at, self._last = offset, None
 
     def _access(self, verb: str, vector: str, offset: int, form: str, masked: bool = False) -> None:
         address = f"[{self.register}]"
-        if not self._write_back(offset) and self.reaches(offset - self._at, form):
+        if self._deferred:
+            address = f"[{self.register}, #{self._deferred[0] + offset}]"
+        elif not self._write_back(offset) and self.reaches(offset - self._at, form):
             address, self._at = f"[{self.register}, #{offset - self._at}]!", offset
-        self.seek(offset)
+        else:
+            self.seek(offset)
         if masked:
             self.asm("vpst")
         self.asm(f"{verb}{form[0]}{'t' if masked else ''}{form[1:]} {vector}, {address}")
-        self._last = (len(self.asm.lines) - 1, form)
+        self._last = None if self._deferred else (len(self.asm.lines) - 1, form)
 
     def _write_back(self, offset: int) -> bool:
         """Tries to have the previous access leave the register at `offset`."""
@@ -98,6 +124,15 @@ class Pointer:
 
 
 Steps = Sequence[tuple[Pointer, int, int]]
+
+
+def itemsize(tensor: Tensor) -> int:
+    return np.dtype(tensor.dtype).itemsize
+
+
+def repeated(value: int, tensor: Tensor) -> int:
+    """The halfword that fills a tensor with this value."""
+    return (value & 0xFF) * 0x101 if itemsize(tensor) == 1 else value & 0xFFFF
 
 
 def set_count(asm: Assembly, register: str, count: Count) -> None:
@@ -160,9 +195,9 @@ def lane_loop(
     return _walking(steps, -(-elements // lanes), loop())
 
 
-def mask_lanes(asm: Assembly, lanes: int, bits: int) -> None:
+def mask_lanes(asm: Assembly, lanes: int, bits: int, pool: Sequence[str] = CORE) -> None:
     """Chooses the first lanes for masked stores."""
-    with asm.registers("") as (count,):
+    with asm.registers("", pool=pool) as (count,):
         asm(f"mov {count}, #{lanes}", f"vctp.{bits} {count}")
 
 
@@ -175,6 +210,10 @@ def gather_sums(asm: Assembly, vector: str, sums: Sequence[str], used: int = 4) 
 def splat(asm: Assembly, vector: str, value: int, bits: int = 32) -> None:
     if bits == 8:
         asm(f"vmov.i8 {vector}, #{value & 0xFF}")
+        return
+    if bits == 16:
+        asm(f"vmov.i16 {vector}, #{value & 0xFF00}")
+        asm(*[f"vorr.i16 {vector}, #{value & 0xFF}"] * bool(value & 0xFF))
         return
     with asm.registers("") as (word,):
         asm.constant(word, value)

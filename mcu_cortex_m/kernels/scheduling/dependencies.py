@@ -37,6 +37,8 @@ class Node:
     names: list[str] = field(default_factory=list)
     # Whether a result may take the register of a source that is not needed again.
     reuses: bool = True
+    # Whether all that it does to temporaries is to load one.
+    only_loads: bool = False
 
 
 class Block:
@@ -54,6 +56,9 @@ class Block:
             node.defines = [name for name in node.names if name not in self._users]
             single = len(node.instructions) == 1 and node.instructions[0].kind is not Kind.GATHER
             node.reuses = single and not _KEEPS_SOURCES.match(text)
+            node.only_loads = (
+                node.instructions[0].kind.loads and len(node.defines) == len(node.names) == 1
+            )
             for name in node.names:
                 self._users[name] = self._users.get(name, 0) | 1 << index
 

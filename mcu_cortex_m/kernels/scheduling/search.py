@@ -1,7 +1,7 @@
 """A beam search for orders of a block that finish soon.
 
-It extends a few partial orders by one node at a time, and keeps those that could still finish
-first: the ones that have left the busiest pipe idle least.
+It extends a few partial orders by one node at a time, and keeps those that have stalled least
+and left the busiest pipe idle least.
 """
 
 from collections import Counter
@@ -12,8 +12,7 @@ from mcu_cortex_m.timing.pipeline import CoreTiming, Pipeline
 
 # A node runs at most this far ahead of the first one that is still waiting.
 _WINDOW = 32
-# Not a pipe, but counted like one: the cycles that it takes just to issue the instructions.
-_ISSUE = "issue"
+_LOADS_TRIED = 3
 
 
 @dataclass
@@ -22,7 +21,7 @@ class _Partial:
     done: int
     pipeline: Pipeline
     # The cycles of work that each pipe has left.
-    work: dict[str, float]
+    work: dict[str, int]
     live_temporaries: int
 
 
@@ -56,10 +55,9 @@ def good_orders(block: Block, core: CoreTiming, effort: int) -> list[tuple[int, 
     return [partial.order for partial in beam]
 
 
-def _work_of(node: Node, core: CoreTiming) -> dict[str, float]:
-    work: dict[str, float] = {_ISSUE: 0}
+def _work_of(node: Node, core: CoreTiming) -> dict[str, int]:
+    work: dict[str, int] = {}
     for cost in map(core.cost, node.instructions):
-        work[_ISSUE] += 0.5 if cost.leads else cost.cycles
         for pipe in () if cost.any_pipe else cost.pipes:
             work[pipe] = work.get(pipe, 0) + cost.busy
     return work
@@ -68,20 +66,23 @@ def _work_of(node: Node, core: CoreTiming) -> dict[str, float]:
 def _ready(block: Block, done: int) -> list[int]:
     first, waiting, nodes = (~done & (done + 1)).bit_length() - 1, ~done, block.nodes
     window = range(first, min(first + _WINDOW, len(nodes)))
-    return [index for index in window if waiting >> index & 1 and not nodes[index].after & waiting]
+    ready = [index for index in window if waiting >> index & 1 and not nodes[index].after & waiting]
+    # Loads into temporaries wait for nothing and are much alike, so only the first are worth a try.
+    later_loads = [index for index in ready if nodes[index].only_loads][_LOADS_TRIED:]
+    return [index for index in ready if index not in later_loads]
 
 
-def _outlook(partial: _Partial, node: Node, need: dict[str, float]) -> float:
-    """Lower is better: the soonest that the block can end with this node next, plus its start."""
+def _outlook(partial: _Partial, node: Node, need: dict[str, int]) -> int:
+    """Lower is better. With this node next, it counts the cycles so far and the busiest pipe's."""
     pipeline, instruction = partial.pipeline, node.instructions[0]
     start = pipeline.start_of(instruction)
     # The other pipes wait for the next cycle, unless a second instruction fits into this one.
     wait = not (start >= pipeline.cycles and pipeline.core.cost(instruction).leads)
-    busiest = max(left + (wait and pipe not in need) for pipe, left in partial.work.items())
-    return start + busiest + start / 2
+    left = (work + (wait and pipe not in need) for pipe, work in partial.work.items())
+    return start + (start + max(left, default=0))
 
 
-def _extend(block: Block, partial: _Partial, index: int, need: dict[str, float]) -> _Partial | None:
+def _extend(block: Block, partial: _Partial, index: int, need: dict[str, int]) -> _Partial | None:
     """None if that would leave too few registers."""
     node, done = block.nodes[index], partial.done | 1 << index
     live = block.live_after(index, partial.done, partial.live_temporaries)

@@ -1,35 +1,43 @@
-"""Instruction counts of typical layers. They repeat exactly, so a change here is a real one."""
+"""What typical layers cost. The figures repeat exactly, so a change here is a real one."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from mcu_core import ir
 from mcu_core.compiler.pipeline import build_graph
+from mcu_core.ir.ops import wide
+from mcu_core.ir.ops.wide_softmax import WideSoftmax
 from tests.support.firmware import build_of
 
 # The C around a call differs a little between compilers.
-CALL_SLACK = 16
+CALL_SLACK = 24
 SAME = ir.Window((3, 3), padding=(1, 1, 1, 1))
 HALVING = ir.Window((3, 3), (2, 2), (0, 1, 0, 1))
 POINT = ir.Window((1, 1))
 
+# Estimated cycles.
 PINNED = {
-    "first_10x4": 63_245,
-    "first_3x3": 14_995,
-    "conv_3x3_16": 75_730,
-    "conv_3x3_64": 267_835,
-    "pointwise_8": 33_718,
-    "pointwise_64": 68_047,
-    "conv1d_odd": 11_143,
-    "depthwise_8": 32_374,
-    "depthwise_64": 57_036,
-    "depthwise_halving": 33_875,
-    "linear_640": 11_740,
-    "linear_batch": 1_772,
-    "add": 8_217,
-    "max_pool": 720,
-    "global_pool": 2_274,
-    "planes": 796,
+    "add": 7_984,
+    "depthwise_halving": 41_373,
+    "global_pool": 2_201,
+    "matmul_64": 11_901,
+    "max_pool": 884,
+    "matmul_8": 2_741,
+    "first_3x3": 18_002,
+    "linear_640": 12_957,
+    "linear_batch": 2_113,
+    "conv_3x3_16": 82_502,
+    "conv_3x3_64": 305_899,
+    "pointwise_64": 75_073,
+    "depthwise_8": 38_634,
+    "depthwise_64": 67_772,
+    "softmax": 2_753,
+    "planes": 1_955,
+    "conv1d_odd": 11_278,
+    "pointwise_8": 35_777,
+    "first_10x4": 71_875,
 }
 
 
@@ -81,6 +89,12 @@ def add(name, shape):
     return ir.Add(**fields, input_rescales=rescales, rescale=ir.Rescale.of(1.4142 / 2**20))
 
 
+def matmul(name, batch, rows, columns, depth):
+    fields = ends(name, (batch, rows, depth), (batch, rows, columns))
+    fields["inputs"] += (ir.Tensor(f"{name}z", (batch, columns, depth), zero_point=3),)
+    return ir.Matmul(**fields, rescale=ir.Rescale.of(0.01 / depth))
+
+
 def layers():
     return [
         conv("first_10x4", (49, 10, 1), 64, ir.Window((10, 4), (2, 2), (4, 5, 1, 1))),
@@ -98,15 +112,18 @@ def layers():
         add("add", (16, 16, 16)),
         windowed(ir.MaxPool, "max_pool", (16, 16, 16), ir.Window((2, 2), (2, 2))),
         windowed(ir.AvgPool, "global_pool", (25, 5, 64), ir.Window((25, 5))),
+        ir.Softmax(**ends("softmax", (8, 64), (8, 64)), **ir.Softmax.parameters(0.1)),
+        matmul("matmul_8", 4, 2, 64, 8),
+        matmul("matmul_64", 2, 16, 16, 64),
         ir.Transpose(**ends("planes", (3, 32, 32), (32, 32, 3)), permutation=(1, 2, 0)),
     ]
 
 
-def profile(optimize):
+def profile(optimize, ops=None, **options):
     build_of(target="cortex-m55")
-    ops = layers()
+    ops = ops or layers()
     graph = ir.Graph.of(ops, [x for op in ops for x in op.inputs], [op.output for op in ops])
-    return build_graph(graph, "cortex-m55", options={"optimize": optimize}).profile("qemu")
+    return build_graph(graph, "cortex-m55", options={"optimize": optimize}).profile("qemu", options)
 
 
 @pytest.fixture(scope="module")
@@ -114,13 +131,13 @@ def fast():
     return profile("speed")
 
 
-def test_instruction_counts_are_as_pinned(fast):
-    counts = {layer.name: layer.instructions for layer in fast.layers if layer.name in PINNED}
+def test_estimated_cycles_are_as_pinned(fast):
+    counts = {layer.name: layer.estimated_cycles for layer in fast.layers if layer.name in PINNED}
     assert counts == pytest.approx(PINNED, abs=CALL_SLACK)
 
 
 def test_optimizing_for_size_saves_code_and_constants(fast):
-    small = profile("size")
+    small = profile("size", cycles=False)
     constants = [sum(layer.flash_bytes for layer in each.layers) for each in (small, fast)]
     assert constants[0] < constants[1]
     assert small.flash_bytes - constants[0] < 0.7 * (fast.flash_bytes - constants[1])
@@ -129,3 +146,40 @@ def test_optimizing_for_size_saves_code_and_constants(fast):
 
 def test_the_stack_stays_small(fast):
     assert fast.stack_bytes <= 256
+
+
+def with_int16(op):
+    """The wide twin of a layer."""
+    fields = vars(op) | {
+        side: tuple(replace(x, dtype="int16", zero_point=0) for x in getattr(op, side))
+        for side in ("inputs", "outputs")
+    }
+    if isinstance(op, ir.Softmax):
+        kept = {key: fields[key] for key in ("name", "inputs", "outputs")}
+        return WideSoftmax(**kept, **WideSoftmax.parameters(0.001))
+    if isinstance(op, ir.Weighted):
+        fields["bias"] = op.bias.astype(np.int64)
+    if isinstance(op, ir.Matmul):
+        fields["rescale"] = ir.Rescale.of(op.rescale.factor / 256)
+    return getattr(wide, f"Wide{type(op).__name__}")(**fields | {"clamp": (-32768, 32767)})
+
+
+def with_4_bits(op):
+    return replace(op, weights=op.weights >> 4, weight_bits=4)
+
+
+@pytest.mark.parametrize(
+    ("change", "kinds", "most"),
+    [
+        (with_int16, ir.Weighted | ir.Matmul | ir.Pool | ir.Softmax, 2.2),
+        (with_4_bits, ir.Conv2d | ir.Linear, 1.4),
+    ],
+)
+def test_other_precisions_take_few_more_instructions(fast, change, kinds, most):
+    usual = {layer.name: layer.instructions for layer in fast.layers}
+    changed = profile(
+        "speed", [change(op) for op in layers() if isinstance(op, kinds)], cycles=False
+    )
+    assert all(layer.kernel.startswith("helium") for layer in changed.layers)
+    ratios = {layer.name: layer.instructions / usual[layer.name] for layer in changed.layers}
+    assert {name: ratio for name, ratio in ratios.items() if ratio > most} == {}

@@ -1,7 +1,6 @@
 """Every Helium kernel against the reference, on the emulated core."""
 
 import dataclasses
-import re
 import shutil
 import subprocess
 
@@ -14,13 +13,13 @@ from mcu_core.ir.random.elementwise import add_of
 from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.stages.kernels import KernelContext
 from mcu_core.stages.registry import registry
-from mcu_core.testing.kernels import Draw, check_kernels, sample_operators
+from mcu_core.testing.kernels import Draw, sample_operators
 from mcu_cortex_m.kernels.helium import vectors
 from mcu_cortex_m.kernels.helium.generators import GENERATORS
 from mcu_cortex_m.kernels.helium.plugin import HeliumKernels
 from tests.support.firmware import build_of
+from tests.support.helium import AlignmentChecked, check
 
-ALWAYS_TAKEN = {"conv2d", "conv_add", "depthwise_conv2d", "linear", "add", "mul", "max_pool"}
 SAME = ir.Window((3, 3), padding=(1, 1, 1, 1))
 needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 
@@ -28,28 +27,6 @@ needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="clang is not
 @pytest.fixture(autouse=True)
 def _needs_qemu():
     build_of(target="cortex-m55")
-
-
-class AlignmentChecked(HeliumKernels):
-    """The core faults where a vector's lanes are misaligned. QEMU does not, so this adds a trap."""
-
-    access = re.compile(r"^ +v(?:ldr|str)([hw])\.\w+ q\d, \[(\w+)", re.MULTILINE)
-
-    def select(self, op, context):
-        def trap(match):
-            mask = {"h": 1, "w": 3}[match[1]]
-            return f"    tst {match[2]}, #{mask}\n    beq 1f\n    udf #0\n1:{match[0]}"
-
-        if (kernel := super().select(op, context)) is None:
-            return None
-        sources = {name: self.access.sub(trap, text) for name, text in kernel.sources.items()}
-        return dataclasses.replace(kernel, sources=sources)
-
-
-def check(ops, target="cortex-m55", library=HeliumKernels, **keywords):
-    report = check_kernels(ops, target, library(), **keywords)
-    assert not ALWAYS_TAKEN & {op.kind for op in report.declined}
-    return report
 
 
 def of_every_kind(count, seed):
@@ -94,7 +71,7 @@ def test_both_assemblers_encode_vector_instructions_alike(tmp_path):
     text = "".join(source for kernel in kernels for source in kernel.sources.values())
     lines = sorted({line for line in text.splitlines() if line.startswith("    v")})
     # An instruction that `vpst` predicates cannot stand alone.
-    alone = [line for line in lines if not line.split()[0].startswith(("vpst", "vstrbt"))]
+    alone = [line for line in lines if not line.split()[0].startswith(("vpst", "vstrbt", "vstrht"))]
     (tmp_path / "all.s").write_text("\n".join([".syntax unified", ".thumb", *alone, ""]))
     code = []
     for compiler in (["arm-none-eabi-gcc"], ["clang", "--target=arm-none-eabi"]):
