@@ -11,6 +11,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.metrics import ErrorSums
 from mcu_core.results.thresholds import Thresholds
+from mcu_core.runtime.saturation import saturated_share
 from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class OutputError:
         self._sums = ErrorSums()
         self._equal = self._count = 0
         self._worst = (-1.0, 0)
+        self._saturated = 0.0
 
     def add(self, actual: Array, expected: Array) -> None:
         error = float(np.abs(actual.astype(np.float64) - expected).max())
@@ -33,6 +35,7 @@ class OutputError:
         self._sums.add(actual, expected)
         self._equal += int((actual == expected).sum())
         self._count += actual.size
+        self._saturated += saturated_share(self.spec, actual)
 
     def figures(self) -> dict[str, Any]:
         figures = self._sums.metrics() | {"worst_sample": self._worst[1]}
@@ -40,6 +43,7 @@ class OutputError:
             figures["agreement"] = self._equal / self._count
         elif self.spec.scale:
             figures["max_error_steps"] = figures["max_absolute_error"] / self.spec.scale
+            figures["saturated"] = self._saturated / self._sums.samples
         return figures
 
 
@@ -50,6 +54,7 @@ def headline(figures: Mapping[str, Any]) -> str:
         f"relative distance {figures['relative_euclidean_distance']:.4f}, "
         f"cosine {figures['cosine_similarity']:.5f}, "
         f"largest error {figures['max_absolute_error']:.4g}"
+        + (f", {figures['saturated']:.2%} saturated" if figures.get("saturated") else "")
     )
 
 
