@@ -9,6 +9,7 @@ from torch.fx import Node
 from mcu_core import ir
 from mcu_core.fx.builder import dtype_of, is_float
 from mcu_core.ir.grids import Grid
+from mcu_core.ir.ops.integers import IntegerArithmetic
 from mcu_core.lowering.call import Call, array_of
 from mcu_core.lowering.chains import INDEX, integer_grid
 from mcu_core.lowering.emitter import grid_of
@@ -102,4 +103,10 @@ def cat(call: Call) -> View:
 
 def cast(call: Call) -> View:
     """Integers that are used as numbers. The conversion to the result's grid follows."""
-    return call.input
+    x, scale = call.input.tensor, call.grid.scale
+    if x.dtype == "int32" and scale <= 1:
+        # That conversion shifts left, where a counter far beyond the grid would wrap around.
+        for function, limit in (("minimum", x.reach), ("maximum", -x.reach)):
+            bound = call.out.constant(np.full((1,) * len(x.shape), limit), INDEX)
+            x = call.out.emit(IntegerArithmetic, [x, bound], x.shape, function=function)
+    return call.input.on(x)

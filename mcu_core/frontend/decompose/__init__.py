@@ -19,8 +19,7 @@ from mcu_core.frontend.decompose import (
 from mcu_core.frontend.decompose.advice import advice_for
 from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError
 from mcu_core.frontend.decompose.hoisting import hoist_clamps
-from mcu_core.frontend.decompose.indices import index_bounds
-from mcu_core.frontend.decompose.integers import is_exact
+from mcu_core.frontend.decompose.indices import index_bounds, is_exact
 from mcu_core.frontend.exporting import describe
 from mcu_core.fx.builder import example_of, name_of, set_source
 from mcu_core.fx.cleanup import Rule

@@ -27,7 +27,6 @@ _ADVICE = {
     "index masked_select masked_scatter": "Keep the shape, and use torch.where with the mask.",
     "searchsorted bucketize": "Count the edges below each value: (x[..., None] > edges).sum(-1).",
     "kthvalue median mode": "Use sort, and take the place that you need.",
-    "amax amin": "Convert the integers with .float() first.",
     "linalg_inv linalg_inv_ex linalg_solve linalg_pinv": (
         "Invert a constant matrix in __init__, and multiply by the result."
     ),

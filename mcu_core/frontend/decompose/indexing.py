@@ -13,7 +13,8 @@ from torch.fx import Node
 
 from mcu_core.base.arrays import Shape
 from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError
-from mcu_core.frontend.decompose.integers import checked_index, exact
+from mcu_core.frontend.decompose.indices import checked_index
+from mcu_core.frontend.decompose.integers import exact
 from mcu_core.frontend.decompose.movement import by_places, gather_rows
 from mcu_core.fx.builder import Operand, aten, dtype_of, name_of, nodes_in, rank_of, shape_of
 from mcu_core.fx.cleanup import Rules

@@ -1,8 +1,14 @@
-"""Finds the integer inputs that are indices, and how many values each can take."""
+"""Tensors of indices: making them, checking them, and knowing how many values each can take."""
 
+from typing import Any
+
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from mcu_core.fx.builder import arguments_of, is_float, name_of, shape_of
+from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError
+from mcu_core.fx.builder import Operand, arguments_of, is_float, name_of, nodes_in, shape_of
+from mcu_core.fx.control import mcuflow
+from mcu_core.fx.structure import INDEX_BOUND, SELECTING
 
 # They keep every value. What a slice leaves out need not be an index.
 _MOVES = {"reshape", "permute", "transpose", "t", "expand", "to", "cat", "stack", "flip", "roll"}
@@ -33,3 +39,46 @@ def index_bounds(graph: Graph) -> dict[Node, int]:
             for source in node.all_input_nodes:
                 note(source, bounds[node])
     return bounds
+
+
+def best_indices(b: Decomposer, x: Any, axis: int, count: int, largest: bool) -> Any:
+    for earlier in x.users:
+        if name_of(earlier) == "mcuflow::top_k" and earlier.args[1:] == (axis, count, largest):
+            return earlier
+    indices = b.keep(mcuflow.top_k.default, x, axis, count, largest)
+    indices.meta[INDEX_BOUND] = shape_of(x)[axis]
+    return indices
+
+
+def checked_index(b: Decomposer, indices: Operand, count: int, from_end: bool) -> Any:
+    """Indices in `0..count - 1`. With `from_end`, negative ones count from the end."""
+    if isinstance(indices, Tensor):
+        return mcuflow.checked_index(indices, count, from_end)
+    if name_of(indices) == "mcuflow::top_k" and indices.meta[INDEX_BOUND] <= count:
+        return indices
+    require_exact(b, indices)
+    for earlier in indices.users:
+        if name_of(earlier) == "mcuflow::checked_index" and earlier.args[1:] == (count, from_end):
+            return earlier
+    checked = b.keep(mcuflow.checked_index.default, indices, count, from_end)
+    checked.meta[INDEX_BOUND] = count
+    return checked
+
+
+def is_exact(b: Decomposer, integers: Operand) -> bool:
+    """False for integers that were rounded to a grid on their way from other integers."""
+    pending, seen = set(nodes_in([integers])), set()
+    while pending:
+        seen.add(node := pending.pop())
+        if name_of(node) == "_to_copy":
+            return False
+        if node in b.roots:
+            pending |= {b.roots[node]} - seen
+        elif name_of(node) in SELECTING or not any(map(is_float, [node, *node.all_input_nodes])):
+            pending |= set(node.all_input_nodes) - seen
+    return True
+
+
+def require_exact(b: Decomposer, indices: Operand) -> None:
+    if not is_exact(b, indices):
+        raise UnsupportedError("with indices computed from an integer input through floats")

@@ -1,5 +1,6 @@
 """Elementwise operators on counters and indices, which must be exact."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -100,38 +101,18 @@ def exact(
     return result
 
 
-def checked_index(b: Decomposer, indices: Operand, count: int, from_end: bool) -> Any:
-    """Indices in `0..count - 1`. With `from_end`, negative ones count from the end."""
-    if isinstance(indices, Tensor):
-        return mcuflow.checked_index(indices, count, from_end)
-    if name_of(indices) == "mcuflow::top_k" and indices.meta[INDEX_BOUND] <= count:
-        return indices
-    require_exact(b, indices)
-    for earlier in indices.users:
-        if name_of(earlier) == "mcuflow::checked_index" and earlier.args[1:] == (count, from_end):
-            return earlier
-    checked = b.keep(mcuflow.checked_index.default, indices, count, from_end)
-    checked.meta[INDEX_BOUND] = count
-    return checked
-
-
-def is_exact(b: Decomposer, integers: Operand) -> bool:
-    """False for integers that were rounded to a grid on their way from other integers."""
-    pending, seen = set(nodes_in([integers])), set()
-    while pending:
-        seen.add(node := pending.pop())
-        if name_of(node) == "_to_copy":
-            return False
-        if node in b.roots:
-            pending |= {b.roots[node]} - seen
-        elif name_of(node) in SELECTING or not any(map(is_float, [node, *node.all_input_nodes])):
-            pending |= set(node.all_input_nodes) - seen
-    return True
-
-
-def require_exact(b: Decomposer, indices: Operand) -> None:
-    if not is_exact(b, indices):
-        raise UnsupportedError("with indices computed from an integer input through floats")
+def reduce_exactly(b: Decomposer, function: str, x: Operand, axis: int, dtype: torch.dtype) -> Any:
+    """A sum, minimum or maximum along an axis, which stays. Each step joins two halves."""
+    while (length := shape_of(x)[axis]) > 1:
+        half = length // 2
+        first, second, odd = (
+            b.slice(x, axis, *ends) for ends in pairwise((0, half, 2 * half, None))
+        )
+        x = b.cat([exact(b, function, first, second, dtype), odd], axis)
+    if function == "add" and isinstance(x, Node) and x.meta.get(INDEX_BOUND, 0) > _SHORT_TABLE:
+        # A count is mostly far below its bound, so its range as a float is better measured.
+        del x.meta[INDEX_BOUND]
+    return b.cast(x, dtype)
 
 
 def _register(function: str, names: str = "") -> None:

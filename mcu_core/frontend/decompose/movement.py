@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError, require_float
-from mcu_core.frontend.decompose.integers import require_exact
+from mcu_core.frontend.decompose.indices import require_exact
 from mcu_core.fx.builder import Operand, aten, rank_of, shape_of
 from mcu_core.fx.cleanup import Rules
 

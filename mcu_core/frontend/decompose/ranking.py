@@ -7,11 +7,11 @@ from torch.fx import Node
 
 from mcu_core.frontend.decompose.decomposer import Decomposer, require_float
 from mcu_core.frontend.decompose.indexing import gather_elements
+from mcu_core.frontend.decompose.indices import best_indices
 from mcu_core.frontend.decompose.reductions import without_rising_functions
-from mcu_core.fx.builder import Operand, aten, dtype_of, name_of, rank_of, shape_of
+from mcu_core.fx.builder import Operand, aten, dtype_of, rank_of, shape_of
 from mcu_core.fx.cleanup import Rules
 from mcu_core.fx.control import mcuflow
-from mcu_core.fx.structure import INDEX_BOUND
 
 rules = Rules()
 
@@ -19,23 +19,13 @@ rules = Rules()
 _SORTED = "mcuflow_sorted"
 
 
-def _best_indices(b: Decomposer, x: Any, axis: int, count: int, largest: bool) -> Any:
-    x = without_rising_functions(x, axis)
-    x = b.cast(x, torch.uint8) if dtype_of(x) == torch.bool else x
-    for earlier in x.users:
-        if name_of(earlier) == "mcuflow::top_k" and earlier.args[1:] == (axis, count, largest):
-            return earlier
-    indices = b.keep(mcuflow.top_k.default, x, axis, count, largest)
-    indices.meta[INDEX_BOUND] = shape_of(x)[axis]
-    return indices
-
-
 def _best(b: Decomposer, x: Operand, axis: int, count: int, largest: bool) -> list[Any]:
     """Values and indices."""
     if rank_of(x) == 0 or shape_of(x)[axis] == 1:
         return [x, torch.zeros(shape_of(x), dtype=torch.int64)]
     axis %= rank_of(x)
-    indices = _best_indices(b, x, axis, count, largest)
+    keys = b.cast(x, torch.uint8) if dtype_of(x) == torch.bool else x
+    indices = best_indices(b, without_rising_functions(keys, axis), axis, count, largest)
     results = [gather_elements(b, x, axis, indices), indices]
     for number, result in enumerate(results):
         result.meta[_SORTED] = (number, x, axis, largest)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError, require_float
+from mcu_core.frontend.decompose.decomposer import Decomposer, UnsupportedError
+from mcu_core.frontend.decompose.indices import best_indices
+from mcu_core.frontend.decompose.integers import WIDE_INTEGERS, exact, reduce_exactly
 from mcu_core.fx.builder import (
     Operand,
     aten,
@@ -48,6 +50,16 @@ def _reduce(b: Decomposer, target: Any, x: Operand, axes: Any, keep: bool) -> An
     return _drop(b, x if _count(x, axes) == 1 else b.keep(target, x, axes, True), axes, keep)
 
 
+def _on_integers(
+    b: Decomposer, function: str, x: Operand, axes: Any, keep: bool, dtype: torch.dtype
+) -> Any:
+    """Counts and indices must not be rounded, or clipped to the range seen in calibration."""
+    axes = _axes(x, axes)
+    for axis in axes:
+        x = reduce_exactly(b, function, x, axis, dtype)
+    return _drop(b, b.cast(x, dtype), axes, keep)
+
+
 @rules.on("mean")
 def _mean(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False, *_: Any) -> Any:
     return _reduce(b, aten.mean.dim, b.floats(x), axes, keep)
@@ -55,16 +67,18 @@ def _mean(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False, *_: A
 
 @rules.on("sum")
 def _sum(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False, dtype: Any = None) -> Any:
-    total = _reduce(b, aten.sum.dim_IntList, b.floats(x), axes, keep)
     dtype = axes if isinstance(axes, torch.dtype) else dtype
     dtype = dtype or (dtype_of(x) if is_float(x) else torch.int64)
+    if dtype in WIDE_INTEGERS and dtype_of(x) in (torch.bool, *WIDE_INTEGERS):
+        return _on_integers(b, "add", x, axes, keep, dtype)
+    total = _reduce(b, aten.sum.dim_IntList, b.floats(x), axes, keep)
     return b.cast(total if dtype.is_floating_point else b.call(aten.round.default, total), dtype)
 
 
 @rules.on("amax")
 def _amax(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False) -> Any:
-    if dtype_of(x) in (torch.int16, torch.int32, torch.int64):
-        require_float(x)
+    if dtype_of(x) in WIDE_INTEGERS:
+        return _on_integers(b, "maximum", x, axes, keep, dtype_of(x))
     return b.cast(_reduce(b, aten.amax.default, b.floats(x), axes, keep), dtype_of(x))
 
 
@@ -74,8 +88,8 @@ def _negated(b: Decomposer, x: Operand) -> Any:
 
 @rules.on("amin")
 def _amin(b: Decomposer, x: Operand, axes: Any = None, keep: bool = False) -> Any:
-    if dtype_of(x) in (torch.int16, torch.int32, torch.int64):
-        require_float(x)
+    if dtype_of(x) in WIDE_INTEGERS:
+        return _on_integers(b, "minimum", x, axes, keep, dtype_of(x))
     return b.cast(_negated(b, _amax(b, _negated(b, x), axes, keep)), dtype_of(x))
 
 
@@ -108,6 +122,8 @@ def _argmax(b: Decomposer, x: Any, axis: int | None, keep: bool) -> Any:
     if axis is None or rank_of(x) == 0:
         return b.reshape(_argmax(b, b.reshape(x, (-1,)), 0, False), (1,) * rank_of(x) * keep)
     axis %= rank_of(x)
+    if dtype_of(x) in WIDE_INTEGERS:
+        return _drop(b, best_indices(b, x, axis, 1, largest=True), [axis], keep)
     indices = b.keep(aten.argmax.default, b.floats(without_rising_functions(x, axis)), axis, True)
     indices.meta[INDEX_BOUND] = shape_of(x)[axis]
     return _drop(b, indices, [axis], keep)
@@ -115,7 +131,8 @@ def _argmax(b: Decomposer, x: Any, axis: int | None, keep: bool) -> Any:
 
 @rules.on("argmin")
 def _argmin(b: Decomposer, x: Operand, axis: int | None, keep: bool) -> Any:
-    return _argmax(b, _negated(b, x), axis, keep)
+    flipped = exact(b, "sub", -1, x) if dtype_of(x) in WIDE_INTEGERS else _negated(b, x)
+    return _argmax(b, flipped, axis, keep)
 
 
 @rules.on("max")
@@ -133,10 +150,20 @@ def _min(b: Decomposer, x: Operand, other: Any = None, keep: bool = False) -> An
 
 
 @rules.on("cumsum")
-def _cumsum(b: Decomposer, x: Operand, axis: int, *_: Any) -> Any:
-    require_float(x)
+def _cumsum(b: Decomposer, x: Operand, axis: int, dtype: Any = None) -> Any:
+    if not is_float(x):
+        return _running_total(b, b.cast(x, torch.int64), axis, dtype or torch.int64)
     weight = torch.ones(shape_of(x)[axis], shape_of(x)[axis]).tril()
     return b.transpose(b.call(aten.linear.default, b.transpose(x, axis, -1), weight), axis, -1)
+
+
+def _running_total(b: Decomposer, x: Operand, axis: int, dtype: torch.dtype) -> Any:
+    """Each step adds the totals from twice as far back."""
+    length = shape_of(x)[axis]
+    for distance in (2**power for power in range((length - 1).bit_length())):
+        later = exact(b, "add", b.slice(x, axis, distance, None), b.slice(x, axis, 0, -distance))
+        x = b.cat([b.slice(x, axis, 0, distance), later], axis)
+    return b.cast(x, dtype)
 
 
 @rules.on("logsumexp")

@@ -128,3 +128,9 @@ def first_call(m, x):
 def test_an_update_is_state_only_if_later_calls_see_other_values(model, states):
     prepared = mcu.Pipeline(model(), (torch.ones(1, 4),)).prepared
     assert [state.name for state in prepared.states] == states
+
+
+def test_a_counter_beyond_its_calibrated_range_saturates_as_a_float(compiled):
+    build = compiled(Model(lambda _, n: n.float()), place(4))
+    for n in (2**20, 2**27, 2**30, 2**31 - 1):
+        assert build.run(torch.tensor([n]), simulator="host") >= 3

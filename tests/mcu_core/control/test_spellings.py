@@ -69,6 +69,8 @@ SPELLINGS = {
         ),
         *[whole(0, 256, 9, dtype=torch.uint8)] * 2,
     ),
+    "reductions": (lambda a: (a.sum(), a.amax(1), *a.min(0), a.argmax(), a.cumsum(1)), BIG),
+    "counts": (lambda a: ((a > 0).sum(1), (a > 0).cumsum(1), (a > 0).sum().float()), BIG),
     "masked_fill": (lambda a, b: a.masked_fill(b > a, -70000), BIG, BIG),
     "coordinates": (lambda x: x.flatten().topk(4)[1].div(3, rounding_mode="floor").float(), CUBE),
     "read_one_place": (lambda x, p: (x[:, p], x[..., p % 3], x[None, 1, p, 1:]), CUBE, PLACE),
