@@ -82,7 +82,8 @@ def export(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) ->
         with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the partial graph
             program = hand_over(torch.export.export, _Flat(model, arguments), inputs, strict=False)
             check_length(program.graph_module)
-            if any(map(_needs_functionalizing, program.graph.nodes)):
+            graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
+            if any(_needs_functionalizing(node) for graph in graphs for node in graph.nodes):
                 program = hand_over(program.run_decompositions, {})
     except Exception as error:
         if not is_models_fault(error):
@@ -92,7 +93,8 @@ def export(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) ->
 
 
 def _needs_functionalizing(node: Node) -> bool:
-    return upstream.mutates(node.target) or upstream.is_higher_order(node.target)
+    is_wrapper = upstream.is_higher_order(node.target) and name_of(node) != "cond"
+    return is_wrapper or upstream.mutates(node.target)
 
 
 def _explain(error: Exception) -> ModelError:
@@ -100,6 +102,11 @@ def _explain(error: Exception) -> ModelError:
     where = f" at {line}" if line else ""
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         return _data_dependent(where)
+    if "is not functional" in str(error):
+        return ModelError(
+            "A side of torch.cond writes to a buffer or an operand. Return the new value from "
+            "both sides, and copy it into the buffer after the branch."
+        )
     return ModelError(
         f"torch.export cannot trace the model{where} ({first_line(error)}). "
         "Use only torch operators on tensors in forward."

@@ -12,6 +12,8 @@ from mcu_core.base.errors import ModelError
 from mcu_core.frontend.blame import at_current_line, hand_over
 from mcu_core.fx import upstream
 
+# Functions that write to their first argument, and the position of what they write.
+_SOURCES = {Tensor.copy_: 1, torch.ops.aten.copy_.default: 1, Tensor.__setitem__: 2}
 _SIGNS = {Tensor.add: 1, Tensor.__add__: 1, Tensor.__radd__: 1, Tensor.sub: -1, Tensor.__sub__: -1}
 
 
@@ -40,16 +42,16 @@ class Respelling(TorchFunctionMode):
                 return args[0].detach()
             hand_over(args[0].copy_, args[1].clone())
             return None
-        if func in (Tensor.copy_, torch.ops.aten.copy_.default) and isinstance(args[1], Tensor):
+        if 0 < (source := _SOURCES.get(func, 0)) < len(args) and isinstance(args[source], Tensor):
             # Export fails if two buffers end up as the same input, and loses a change of dtype.
-            args = (args[0], args[1].to(args[0].dtype, copy=True), *args[2:])
-        elif func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = (*args[:source], args[source].to(args[0].dtype, copy=True), *args[source + 1 :])
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
             return self._index(func, *args)
-        elif func in (Tensor.narrow, torch.narrow) and len(args) == 4 and _is_computed(args[2]):
+        if func in (Tensor.narrow, torch.narrow) and len(args) == 4 and _is_computed(args[2]):
             x, axis, start, length = args
             rows = torch.arange(length) + start
             return self._copy(x[(*[slice(None)] * (axis % x.dim()), rows)])
-        elif func is functional.embedding and kwargs.get("max_norm") is not None:
+        if func is functional.embedding and kwargs.get("max_norm") is not None:
             # Torch shrinks each row when it is first used, which gives the same results.
             table = args[1].renorm(kwargs["norm_type"], 0, kwargs["max_norm"])
             args, kwargs = (args[0], table), kwargs | {"max_norm": None}

@@ -3,7 +3,8 @@
 Each becomes one integer operator. Importing this module defines them as `torch.ops.mcuflow.*`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +24,26 @@ def _define(schema: str, fake: Function | None = None) -> Callable[[Function], F
 
     def register(function: Function) -> Function:
         _library.define(schema)
-        _library.impl(name, function, "CPU" if fake else "CompositeImplicitAutograd")
-        if fake:
+        if fake is None:
+            _library.impl(name, function, "CompositeImplicitAutograd")
+            _library.impl(name, function, "FuncTorchBatchedDecomposition")
+        else:
+            _library.impl(name, function, "CPU")
             torch.library.register_fake(f"mcuflow::{name}", fake, lib=_library)
+            torch.library.register_vmap(f"mcuflow::{name}", partial(_each, name), lib=_library)
         return function
 
     return register
+
+
+def _each(name: str, batch: Any, axes: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+    """`torch.vmap` as a loop. Torch's own loop prints a warning on every call."""
+    pairs = list(zip(args, axes, strict=True))
+    samples = (
+        [x if axis is None else x.select(axis, index) for x, axis in pairs]
+        for index in range(batch.batch_size)
+    )
+    return torch.stack([getattr(mcuflow, name)(*sample) for sample in samples]), 0
 
 
 @_define("exact(Tensor left, Tensor right, str function, ScalarType dtype) -> Tensor")

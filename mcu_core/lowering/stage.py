@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from mcu_core import ir
+from mcu_core.base.arrays import Shape
 from mcu_core.base.origin import Origin, read_origin
 from mcu_core.frontend.eager import isolated
 from mcu_core.fx.builder import (
@@ -34,9 +35,10 @@ from mcu_core.lowering.call import Call, array_of
 from mcu_core.lowering.chains import INDEX, clamp_steps, integer_grid, lower_chain
 from mcu_core.lowering.emitter import Emitter
 from mcu_core.lowering.recurrent import recurrent
+from mcu_core.lowering.state_layouts import state_layouts
 from mcu_core.lowering.tidying import Source, tidy
 from mcu_core.lowering.views import View
-from mcu_core.model.memory_format import TensorSpec, channels_last
+from mcu_core.model.memory_format import TensorSpec
 from mcu_core.quantizer.finishing import grid_of
 from mcu_core.stages.programs import QuantizedProgram
 from mcu_core.stages.registry import registry
@@ -44,9 +46,8 @@ from mcu_core.stages.registry import registry
 
 def lower_program(program: QuantizedProgram) -> ir.Graph:
     """State is private, so it takes whichever layout needs fewer bytes moved."""
-    choices = [False, True] if any(state.initial.ndim > 2 for state in program.states) else [False]
     with isolated():
-        graphs = [_Lowering(program).run(choice) for choice in choices]
+        graphs = [_Lowering(program).run(layout) for layout in state_layouts(program)]
     graph = min(graphs, key=_transposed_bytes)
     graph.verify()
     return graph
@@ -76,20 +77,18 @@ class _Lowering:
         self.sequences: dict[Node, list[View]] = {}
         self.sources: dict[ir.Tensor, Source] = {}
 
-    def run(self, states_channels_last: bool) -> ir.Graph:
+    def run(self, state_orders: Sequence[Shape]) -> ir.Graph:
         signature, states = self.program.signature, self.program.states
         names = [*(spec.name for spec in signature.inputs), *(state.name for state in states)]
         orders = [tuple(range(len(spec.shape))) for spec in signature.inputs]
-        for state in states:
-            rank = state.initial.ndim
-            orders.append(channels_last(rank) if states_channels_last else tuple(range(rank)))
+        orders += state_orders
         reads = list(map(self._input, self.graph.find_nodes(op="placeholder"), names, orders))
         for node in self.graph.nodes:
             if name_of(node) == QUANTIZE or self._is_integer_result(node):
                 self.view(node)
 
         results, count = arguments_of(self.graph.output_node())[0], len(signature.outputs)
-        inputs, state_orders = reads[: len(signature.inputs)], orders[len(signature.inputs) :]
+        inputs = reads[: len(signature.inputs)]
         outputs = [self._output(node, range(len(shape_of(node)))) for node in results[:count]]
         carried = []
         for state, read, node, order in zip(

@@ -1,6 +1,6 @@
 """Rewrites a float graph in the few operators that the integer graph has."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch.fx import Node

@@ -162,7 +162,7 @@ class Smoother(nn.Module):
 def two_copies(m: Any, x: Tensor) -> Tensor:
     y: Tensor = x + m.first - 2 * m.second
     m.first.copy_(x)
-    m.second.copy_(x)
+    m.second[:] = x
     return y
 
 

@@ -51,12 +51,13 @@ def test_both_sides_give_the_references_bytes(trigger):
             assert distance(chip.run(x)[0], guarded_model()(x)[0].detach()) < 0.25
 
 
-def test_a_side_is_calibrated_only_on_the_samples_that_take_it():
+def test_a_side_is_calibrated_only_on_the_samples_that_take_it(capfd):
     samples = draw([level], 48, 0)
     graph = mcu.Pipeline(guarded_model(), samples[0], "cortex-m4", samples).lowered
     (small,) = (op for op in graph.ops if op.name == "small")
     # Loud samples would reach 20 times further.
     assert small.input.scale * small.input.reach < 8
+    assert capfd.readouterr() == ("", "")
 
 
 def lookups(m, x, way):
@@ -102,3 +103,11 @@ def test_a_side_that_no_sample_takes_is_reported():
     samples = [(LOUD * size,) for size in (1, 2)]
     with pytest.warns(mcu.McuWarning, match="false side of the branch at stages.py"):
         _ = mcu.Pipeline(guarded_model(), samples[0], calibration=samples).prepared
+
+
+def test_a_side_that_writes_a_buffer_is_told_how_to_return_it():
+    def forward(m, x):
+        return torch.cond(x.sum() > 0, lambda v: m.total.add_(v) + 1, torch.neg, (x,))
+
+    with pytest.raises(mcu.ModelError, match="after the branch"):
+        _ = mcu.Pipeline(Model(forward, total=torch.zeros(1, 64)), (LOUD,)).prepared

@@ -9,7 +9,7 @@ from torch import nn
 import mcu_core as mcu
 from mcu_core.base.errors import DataError, ModelError
 from mcu_core.codegen.layout import BundleLayout
-from tests.support.stages import Model, distance, draw
+from tests.support.stages import Model, distance, draw, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -75,6 +75,18 @@ def test_a_bad_index_leaves_every_byte_of_the_state(cache, tmp_path):
 def test_a_bad_index_is_named(cache, simulator):
     with pytest.raises(DataError, match="index outside"):
         cache.run(torch.zeros(1, 16), torch.tensor([0]), torch.tensor([8]), simulator=simulator)
+
+
+def attend(m, x, position):
+    m.keys[:, :, position], m.values[:, :, position] = x, -x
+    return (x @ m.keys.mT).softmax(-1) @ m.values
+
+
+def test_attention_reads_both_caches_where_they_lie():
+    model = Model(attend, keys=torch.zeros(1, 2, 9, 4), values=torch.zeros(1, 2, 9, 4))
+    result = trial(model, (1, 2, 1, 4), place(9), calibration=24)
+    assert "transpose" not in result.counts
+    assert max(result.errors()) < 0.05
 
 
 def count(m, step):
