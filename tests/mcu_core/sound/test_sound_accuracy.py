@@ -1,4 +1,4 @@
-"""Whole front ends, compiled with default options, on sound that is sometimes loud and often quiet."""
+"""Whole front ends, on sound that is sometimes loud and often quiet."""
 
 import math
 
