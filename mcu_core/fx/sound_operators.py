@@ -18,7 +18,9 @@ _ENDING = "Tensor? bank, Tensor? offsets, str root, str function"
 
 def _define(name: str, arguments: str, function: Any) -> Any:
     _library.define(f"{name}({arguments}) -> Tensor")
-    _library.impl(name, function, "CompositeImplicitAutograd")
+    # Under these keys, gradients and `torch.vmap` go through the function's own operators.
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _library.impl(name, function, key)
     return getattr(torch.ops.mcuflow, name).default
 
 
