@@ -37,11 +37,10 @@ def example_from(source: Source, model: Any, preprocess: str | None) -> tuple[to
     """The sample with a batch axis of 1, or else the nearest reading that the model accepts."""
     exported = isinstance(model, torch.export.ExportedProgram)
     trial = model.module() if exported else copy.deepcopy(model).eval()
-    if source.images or source.sounds:
-        firsts = _first_images(source, preprocess) if source.images else _first_sounds(source)
-    else:
-        firsts = _first_arrays(source, trial)
-    readings = itertools.product(*(list(_readings(first)) for first in firsts))
+    parameters = inspect.signature(trial.forward).parameters.values()
+    names = [p.name for p in parameters if p.default is p.empty or p.name in source.arrays]
+    firsts = first_samples(source, names, preprocess)
+    readings = itertools.product(*(list(readings_of(first)) for first in firsts))
     errors = []
     for example in itertools.islice(readings, _MAX_TRIES):
         try:
@@ -59,6 +58,13 @@ def example_from(source: Source, model: Any, preprocess: str | None) -> tuple[to
         f"The model does not run on the first sample of {source.where}, taken as {errors[0]}. "
         "Check the data, or have the function return (module, example_inputs)."
     )
+
+
+def first_samples(source: Source, names: list[str], preprocess: str | None) -> list[list[Array]]:
+    """For each of these inputs, what its first sample may be."""
+    if source.images:
+        return _first_images(source, preprocess)
+    return _first_sounds(source) if source.sounds else _first_arrays(source, names)
 
 
 def _first_images(source: Source, preprocess: str | None) -> list[list[Array]]:
@@ -86,9 +92,7 @@ def _first_sounds(source: Source) -> list[list[Array]]:
     return [[np.zeros(length, np.float32), *stereo]]
 
 
-def _first_arrays(source: Source, model: torch.nn.Module) -> list[list[Array]]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    names = [p.name for p in parameters if p.default is p.empty or p.name in source.arrays]
+def _first_arrays(source: Source, names: list[str]) -> list[list[Array]]:
     keys = keys_in_order(list(source.arrays), names)
     if keys is None:
         raise DataError(
@@ -108,7 +112,8 @@ def _first_arrays(source: Source, model: torch.nn.Module) -> list[list[Array]]:
     return firsts
 
 
-def _readings(samples: list[Array]) -> Iterator[torch.Tensor]:
+def readings_of(samples: list[Array]) -> Iterator[torch.Tensor]:
+    """Each with a batch axis, and in the other layouts that a model may want."""
     for sample in samples:
         shaped = [sample[None]]
         if sample.ndim > 1 and len(sample) == 1:  # It may have its batch axis already.
