@@ -1,6 +1,8 @@
 """Small ONNX models, and their results from onnxruntime and from the compiler."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -92,6 +94,13 @@ class Net:
     def samples(self, count, seed=0):
         rng = np.random.default_rng(seed)
         return [tuple(drawn.draw(rng) for drawn in self.draws) for _ in range(count)]
+
+
+def shared_file(name):
+    path = Path(os.environ.get("MCU_DATA", Path(__file__).parents[3] / "shared")) / name
+    if not path.is_file():
+        pytest.skip(f"{name} is not in MCU_DATA")
+    return path
 
 
 def expected(model, samples):

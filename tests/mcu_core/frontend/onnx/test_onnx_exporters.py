@@ -1,8 +1,5 @@
 """What real exporters write, and files that others made."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -10,11 +7,10 @@ from torch import nn
 from torch.nn import functional
 
 import mcu_core as mcu
-from tests.support.onnx_models import assert_float_matches, expected, integer_errors
+from tests.support.onnx_models import assert_float_matches, expected, integer_errors, shared_file
 from tests.support.stages import Model, distance, results
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-DATA = Path(os.environ.get("MCU_DATA", Path(__file__).parents[5] / "shared"))
 
 
 def mobile_block():
@@ -152,21 +148,15 @@ def test_named_classes_become_indices_and_their_map_a_tensor(name):
     np.testing.assert_allclose(scores[:, 0], estimator.predict_proba(rows), atol=1e-5)
 
 
-def shared(name):
-    if not (DATA / name).is_file():
-        pytest.skip(f"{name} is not in MCU_DATA")
-    return DATA / name
-
-
 @pytest.mark.parametrize(
     "name",
     ["gtcrn_stream", "mlperf_ic_float_nchw", "onnx2c_mnist_cntk", "silero_vad_16k", "sklearn_mlp"],
 )
 def test_the_float_files_of_the_corpus(name):
-    saved = np.load(shared(f"corpus/{name}.expected.npz"))
+    saved = np.load(shared_file(f"corpus/{name}.expected.npz"))
     inputs, outputs = ([saved[k] for k in sorted(saved) if k.startswith(x)] for x in ("in", "out"))
     samples = [tuple(map(np.asarray, sample)) for sample in zip(*inputs, strict=True)]
-    program = mcu.Pipeline(shared(f"corpus/{name}.onnx"), samples[0]).imported
+    program = mcu.Pipeline(shared_file(f"corpus/{name}.onnx"), samples[0]).imported
     for got, wanted in zip(results(program, program.signature, samples), outputs, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
@@ -174,7 +164,7 @@ def test_the_float_files_of_the_corpus(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["blazeface", "fastestdet", "ultraface"])
 def test_real_detectors(name):
-    path = shared(f"real/{name}.onnx")
+    path = shared_file(f"real/{name}.onnx")
     program = mcu.Pipeline(path).imported
     samples = [(np.random.default_rng(0).random(program.signature.inputs[0].shape, np.float32),)]
     pairs = zip(results(program, program.signature, samples), expected(path, samples), strict=True)

@@ -13,6 +13,7 @@ from mcu_core.frontend.importers.onnx.call import (
     Converters,
     axis_of,
     constant,
+    require_small,
 )
 from mcu_core.fx.builder import Operand, aten, dtype_of, is_float, rank_of, shape_of
 
@@ -98,6 +99,8 @@ converters.on("ArgMin")(lambda call, x: _index_of_extreme(call, aten.argmin.defa
 @converters.on("CumSum")
 def _cumulative_sum(call: Call, x: Operand, given: Operand) -> Any:
     b, axis = call.b, axis_of(int(constant(given, "axis")), rank_of(x))
+    if not isinstance(x, Tensor):  # it becomes a product with a square matrix
+        require_small([shape_of(x)[axis]] * 2)
     if call["reverse"]:
         x = b.call(aten.flip.default, x, [axis])
     if call["exclusive"]:

@@ -13,6 +13,7 @@ from mcu_core.frontend.importers.onnx.call import (
     require_small,
 )
 from mcu_core.fx.builder import Operand, aten, rank_of, shape_of
+from mcu_core.ir.fft import has_fft
 
 converters = Converters()
 
@@ -23,6 +24,12 @@ def _signal(b: BoundedBuilder, x: Operand) -> Any:
     return parts[0] if len(parts) == 1 else b.call(aten.complex.default, *parts)
 
 
+def _require_affordable(size: int) -> None:
+    """A size without an FFT is a product with a square matrix."""
+    if not has_fft(size):
+        require_small([size, size])
+
+
 @converters.on("DFT")
 def _transform(call: Call, x: Operand, length: Any = None, given_axis: Any = None) -> Any:
     b, signal = call.b, _signal(call.b, x)
@@ -30,7 +37,9 @@ def _transform(call: Call, x: Operand, length: Any = None, given_axis: Any = Non
     axis = axis_of(axis, rank_of(x))
     size = None if length is None else int(constant(length, "length"))
     require_small([*shape_of(x)[:axis], size or 1, *shape_of(x)[axis + 1 :]])
-    if call["inverse"] and call["onesided"]:
+    is_half = call["inverse"] and call["onesided"]
+    _require_affordable(size or (2 * shape_of(x)[axis] - 2 if is_half else shape_of(x)[axis]))
+    if is_half:
         return b.insert_axis(b.call(aten.fft_irfft.default, signal, size, axis), -1)
     forward = aten.fft_rfft.default if call["onesided"] else aten.fft_fft.default
     spectrum = b.call(aten.fft_ifft.default if call["inverse"] else forward, signal, size, axis)
@@ -46,6 +55,7 @@ def _short_time(
     hop = int(constant(step, "frame step"))
     size = shape_of(window)[0] if length is None else int(constant(length, "frame length"))
     require_small([shape_of(x)[0], shape_of(x)[1] // hop, size])
+    _require_affordable(size)
     taper = torch.ones(size) if window is None else constant(window, "window")
     settings = (size, hop, size, taper, False, bool(call["onesided"]), True)
     pairs = b.call(aten.view_as_real.default, b.call(aten.stft.default, signal, *settings))

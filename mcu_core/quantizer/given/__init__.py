@@ -1,0 +1,1 @@
+"""The quantizer of models that are already quantized. It keeps their scales."""
