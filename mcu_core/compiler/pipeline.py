@@ -34,7 +34,7 @@ from mcu_core.model.targets import Target
 from mcu_core.runtime.build import Build
 from mcu_core.stages.backend import Backend
 from mcu_core.stages.context import Context
-from mcu_core.stages.importer import ImportRequest
+from mcu_core.stages.importer import ImportRequest, OpenShapesError
 
 if TYPE_CHECKING:
     from mcu_core.stages.programs import FloatProgram, QuantizedProgram
@@ -84,7 +84,15 @@ class Pipeline:
     def _loaded(self) -> FloatProgram | Graph:
         self.context.diagnostics.progress("Importing", 0, 1)
         with upstream_logs_hidden():
-            return self._importer.load(self.model, self._request)
+            try:
+                return self._importer.load(self.model, self._request)
+            except OpenShapesError as error:
+                from mcu_core.compiler.open_shapes import example_for
+
+                if self._request.examples or not (example := example_for(error, self._samples)):
+                    raise
+            request = dataclasses.replace(self._request, examples=example)
+            return self._importer.load(self.model, request)
 
     @cached_property
     def imported(self) -> FloatProgram | Graph:

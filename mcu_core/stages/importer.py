@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import ModelError
 from mcu_core.ir import Graph
 
 if TYPE_CHECKING:
@@ -28,6 +29,14 @@ class ImportRequest:
     constants: Mapping[str, Any] = field(default_factory=dict)
     # Whether firmware supplies the file's NCHW images as NHWC, where there is no example to tell.
     channels_last: bool = False
+
+
+class OpenShapesError(ModelError):
+    """A file needs examples. `shapes` has the inputs to give them for, with None for open sizes."""
+
+    def __init__(self, message: str, shapes: Mapping[str, Sequence[int | None] | None]) -> None:
+        super().__init__(message)
+        self.shapes = shapes
 
 
 class Importer(ABC):
