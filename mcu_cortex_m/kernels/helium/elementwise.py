@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
-
-from mcu_core.ir import Add, Lookup, Maximum, Minimum, Mul, Op, Prelu, Requantize, Tensor
+from mcu_core.ir import Add, Maximum, Minimum, Mul, Op, Prelu, Requantize, Tensor
 from mcu_core.ir.analysis.bounds import affine_sum
 from mcu_core.ir.analysis.overlap import elementwise_lead
 from mcu_core.ir.analysis.strides import merged_axes, strides_of
@@ -156,22 +154,4 @@ def prelu(op: Prelu, context: KernelContext) -> Kernel | None:
         *["input0", "output0", "table"],
         constants={"table": as_words(slopes)},
         overlap={0: elementwise_lead(op.input, op.output)},
-    )
-
-
-def lookup(op: Lookup, context: KernelContext) -> Kernel | None:
-    """One gather for 16 values: the same loads as scalar code, without its other work."""
-    if itemsize(op.input) > 1 or itemsize(op.output) > 1:
-        return None
-    asm = Assembly("const void *input", "void *output", "const void *table")
-    source, target = Pointer(asm, "r0"), Pointer(asm, "r1")
-    with lane_loop(asm, op.input.size, 16, [(source, 0, 16), (target, 0, 16)]):
-        source.load("q0", 0, "b.u8")
-        asm("vldrb.u8 q1, [r2, q0]")
-        target.store("q1", 0, "b.8")
-    function = asm.finish(f"{context.prefix}helium_lookup", f"lookup: {op.input.size} values")
-    by_unsigned_byte = np.roll(op.table, np.iinfo(op.input.dtype).min).astype(op.output.dtype)
-    constants = {"table": by_unsigned_byte}
-    return function.kernel(
-        "helium_lookup", "input0", "output0", "table", constants=constants, overlap={0: 0}
     )

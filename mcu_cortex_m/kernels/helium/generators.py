@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from mcu_core.stages.kernels import Kernel, KernelContext
+from mcu_cortex_m.kernels.helium import movement
 from mcu_cortex_m.kernels.helium.convolution import convolution
 from mcu_cortex_m.kernels.helium.depthwise import depthwise
-from mcu_cortex_m.kernels.helium.elementwise import elementwise, lookup, prelu
+from mcu_cortex_m.kernels.helium.elementwise import elementwise, prelu
+from mcu_cortex_m.kernels.helium.layer_norm import layer_norm
+from mcu_cortex_m.kernels.helium.lookup import lookup
 from mcu_cortex_m.kernels.helium.matmul import matmul
 from mcu_cortex_m.kernels.helium.pooling import pooling
 from mcu_cortex_m.kernels.helium.recurrent import recurrent
 from mcu_cortex_m.kernels.helium.resample import resample
 from mcu_cortex_m.kernels.helium.softmax import softmax, wide_softmax
-from mcu_cortex_m.kernels.helium.transpose import transpose
 from mcu_cortex_m.kernels.helium.transposed_convolution import transposed_convolution
 from mcu_cortex_m.kernels.sound import helium as sound
 
@@ -33,6 +35,12 @@ GENERATORS: dict[str, Callable[[Any, KernelContext], Kernel | None]] = {
     "wide_softmax": wide_softmax,
     "prelu": prelu,
     "resample": resample,
-    "transpose": transpose,
+    "layer_norm": layer_norm,
+    "concat": movement.concat,
+    "gather": movement.gather,
+    "pad": movement.pad,
+    **dict.fromkeys(("ring_push", "ring_read"), movement.ring),
+    "slice": movement.slice_,
+    "transpose": movement.transpose,
     **dict.fromkeys(("transpose_conv2d", "wide_transpose_conv2d"), transposed_convolution),
 }
