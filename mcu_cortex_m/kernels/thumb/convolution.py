@@ -14,7 +14,7 @@ from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly, Function
 from mcu_cortex_m.kernels.thumb.channels import Channels
 from mcu_cortex_m.kernels.thumb.dsp_tile import DspTile
-from mcu_cortex_m.kernels.thumb.elementwise import Combiner
+from mcu_cortex_m.kernels.thumb.each_element import Combiner
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,

@@ -233,11 +233,11 @@ def item_bytes(tensor: Tensor) -> int:
 
 def load_of(tensor: Tensor) -> str:
     """The instruction that loads one of its values."""
-    return {"int8": "ldrsb", "int16": "ldrsh", "int32": "ldr"}[tensor.dtype]
+    return {"int8": "ldrsb", "uint8": "ldrb", "int16": "ldrsh", "int32": "ldr"}[tensor.dtype]
 
 
 def store_of(tensor: Tensor) -> str:
-    return {"int8": "strb", "int16": "strh", "int32": "str"}[tensor.dtype]
+    return {1: "strb", 2: "strh", 4: "str"}[item_bytes(tensor)]
 
 
 def pointers_of(op: Op) -> tuple[str, str]:

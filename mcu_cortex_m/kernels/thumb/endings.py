@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mcu_core.ir.analysis.transposed import Part
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.thumb.elementwise import Combiner
+from mcu_cortex_m.kernels.thumb.each_element import Combiner
 from mcu_cortex_m.kernels.thumb.emit import Cursor, copy_bytes, temporaries
 
 

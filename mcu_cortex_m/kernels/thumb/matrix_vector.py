@@ -14,7 +14,7 @@ from mcu_core.ir import Conv2d, Linear, Weighted
 from mcu_core.ir.analysis.bounds import Requantization, filters_of
 from mcu_core.ir.analysis.geometry import Geometry, round_up
 from mcu_core.stages.kernels import Kernel
-from mcu_cortex_m.kernels.assembly import CORE, Assembly
+from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function
 from mcu_cortex_m.kernels.thumb import packing
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
@@ -40,6 +40,13 @@ def is_one_row(op: Conv2d | Linear) -> bool:
 
 
 def matrix_vector(op: Weighted, style: Style) -> Kernel:
+    function, stream, overread = matrix_vector_function(op, style)
+    call = function.call("input0", "output0", "stream")
+    return style.kernel("linear", [function], call, {"stream": stream}, overread=overread)
+
+
+def matrix_vector_function(op: Weighted, style: Style) -> tuple[Function, Array, int]:
+    """A function of `(input, output, stream)`, its stream, and how far it reads past its input."""
     shared = Requantization(op).uniform
     shared = shared and not style.wide and not (style.dsp and op.weight_bits == 4)
     requantizer = for_layer(op, style, shared=shared)
@@ -47,10 +54,8 @@ def matrix_vector(op: Weighted, style: Style) -> Kernel:
     writer = kind(op, requantizer, shared, style)
     stream = writer.emit()
     summary = f"Linear layer, {op.input.size} to {op.output.size} values."
-    function = style.finish(writer.asm, "linear", summary)
-    call = function.call("input0", "output0", "stream")
     overread = -op.input.size % writer.depth * item_bytes(op.input)
-    return style.kernel("linear", [function], call, {"stream": stream}, overread=overread)
+    return style.finish(writer.asm, "linear", summary), stream, overread
 
 
 class _MatrixVector(ABC):

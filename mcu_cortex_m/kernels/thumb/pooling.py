@@ -191,7 +191,8 @@ class _RescaledSum(_Sum):
         count = op.input.shape[1]
         super().__init__(op, style.dsp and count <= _HALFWORD_TERMS)
         bias = -count * op.input.zero_point
-        bounds = bias - 128 * count, bias + 127 * count
+        least, greatest = op.input.limits
+        bounds = bias + least * count, bias + greatest * count
         self.requantizer = for_one_channel(op, bounds, bias, style.dsp)
 
     def _finish(self, asm: Assembly, totals: Sequence[str], taps: int) -> None:

@@ -1,4 +1,4 @@
-"""From a sum to an output, in the cheapest of three forms that is proved for the layer.
+"""From a sum to an output, in the cheapest form that is proved for the layer.
 
 Packed kernels end with sums that are 256 times too large. Those are called scaled, and the
 cheaper forms take them at no cost.
@@ -90,6 +90,8 @@ class TwoRoundings(Requantizer):
         self.shifts = np.minimum(exact.right_shift + (exact.multiplier == 0), MAX_SHIFT)
         self.addend = ((2 * exact.zero_point + 1) << self.shifts) >> 1
         self.shift = _common(self.shifts)
+        # A product of two int16 can be just too large to double.
+        self.saturates = dsp and self.bits == 16 and bool((self.bounds[1] == 1 << 30).all())
 
     @property
     def proved(self) -> bool:
@@ -98,8 +100,20 @@ class TwoRoundings(Requantizer):
         def candidate(sums: Array) -> Array:
             return np.asarray((exact.high_product(sums) - (sums < 0) + self.addend) >> self.shifts)
 
-        doubles = (abs(self.bounds) < 1 << 30).all() and not exact.left_shift.any()
-        return bool(doubles and self.shifts.all() and exact.agrees(candidate).all())
+        if (abs(self.bounds) >= (1 << 30) + self.saturates).any() or exact.left_shift.any():
+            return False
+        if self.bits == 8:
+            return bool(self.shifts.all() and exact.agrees(candidate).all())
+        # Steps of int16 are too many to try. The sum's sign serves for that of its high product,
+        # as they differ only where the product is 0, which rounds to 0 either way.
+        highest = (2**31 - 1) * exact.multiplier + 2**31 >> 32
+        kept = not self.saturates or (highest == exact.high_product(self.bounds[1])).all()
+        return bool(
+            exact.monotonic
+            and kept
+            and (self.shifts == exact.right_shift).all()
+            and self.shifts.all()
+        )
 
     def words(self, scaled: Array | bool = False) -> Array:
         columns = [self.exact.multiplier, self.addend, self.shifts]
@@ -108,7 +122,10 @@ class TwoRoundings(Requantizer):
     def emit(
         self, asm: Assembly, value: str, words: Sequence[str], spare: str, scaled: bool = False
     ) -> None:
-        asm(f"asr {spare}, {value}, #7" if scaled else f"lsl {spare}, {value}, #1")
+        doubling = (
+            f"qadd {spare}, {value}, {value}" if self.saturates else f"lsl {spare}, {value}, #1"
+        )
+        asm(f"asr {spare}, {value}, #7" if scaled else doubling)
         if self.dsp:
             asm(f"add {value}, {words[1]}, {value}, asr #31")
             asm(f"smmlar {value}, {spare}, {words[0]}, {value}")
@@ -122,6 +139,26 @@ class TwoRoundings(Requantizer):
         saturate(
             asm, value, words[2] if self.shift is None else self.shift, self.exact.clamp, self.bits
         )
+
+
+class NoRightShift(Requantizer):
+    """With DSP, for one channel whose rescale is at least a half, as when int8 becomes int16."""
+
+    @property
+    def proved(self) -> bool:
+        exact = self.exact
+        room = (abs(self.bounds) << exact.left_shift < 1 << 30).all()
+        return bool(self.dsp and exact.channels == 1 and room and not exact.right_shift.any())
+
+    def words(self, scaled: Array | bool = False) -> Array:
+        return np.array([[self.exact.multiplier[0], self.exact.zero_point]])
+
+    def emit(
+        self, asm: Assembly, value: str, words: Sequence[str], spare: str, scaled: bool = False
+    ) -> None:
+        asm(f"lsl {value}, {value}, #{self.exact.left_shift[0] + 1}")
+        asm(f"smmlar {value}, {value}, {words[0]}, {words[1]}")
+        saturate(asm, value, 0, self.exact.clamp, self.bits)
 
 
 class General(Requantizer):
@@ -182,9 +219,13 @@ def rescale_small(
     rescale(asm, value, multiplier, f"#{right}", spare)
 
 
-def rescale_by(asm: Assembly, value: str, scale: Rescale, spare: str) -> None:
-    """The whole of a rescale that has one entry."""
+def rescale_by(asm: Assembly, value: str, scale: Rescale, spare: str, reach: int = 1 << 31) -> None:
+    """The whole of a rescale that has one entry. With DSP, a small `reach` saves steps."""
     shift = int(scale.shift[0])
+    if reach << max(shift, 0) <= 1 << 30:
+        asm.constant(spare, int(scale.multiplier[0]))
+        rescale_small(asm, value, spare, (max(shift, 0), max(-shift, 0)), reach, spare)
+        return
     if shift > 0:
         asm(f"lsl {value}, {value}, #{shift}")
     asm.constant(spare, int(scale.multiplier[0]))
@@ -247,7 +288,9 @@ def _choose(
 def for_one_channel(op: Rescaling, bounds: tuple[int, int], bias: int, dsp: bool) -> Requantizer:
     """For an operator with one rescale, whose sums with `bias` stay within `bounds`."""
     one_channel = replace(op, outputs=(replace(op.output, shape=(1,)),))
-    return _choose(Requantization(one_channel, bounds), np.array([bias]), dsp)
+    exact, start = Requantization(one_channel, bounds), np.array([bias])
+    rising = NoRightShift(exact, start, start, dsp)
+    return rising if rising.proved else _choose(exact, start, dsp)
 
 
 def for_weighted(

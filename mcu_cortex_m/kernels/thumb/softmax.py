@@ -1,83 +1,17 @@
 """Softmax of int8 and of int16. Each row takes three passes: its maximum, its sum, its shares."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from mcu_core.base.arrays import Array
-from mcu_core.ir import Op, Softmax
+from mcu_core.ir import Softmax
 from mcu_core.ir.ops.wide_softmax import EXP_TABLE, RECIPROCAL_TABLE, WideSoftmax
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb.emit import (
-    Cursor,
     Style,
-    item_bytes,
-    load_of,
-    loop,
-    pointers_of,
     temporaries,
-    unrolled,
 )
 from mcu_cortex_m.kernels.thumb.requantize import rescale, rescale_small
-
-
-class Rows:
-    """A function of `(input, output, table)` that works along the last axis."""
-
-    def __init__(self, op: Op, table: Array, style: Style) -> None:
-        self.op, self.style, self.constants = op, style, {"table": table}
-        self.asm = Assembly(*pointers_of(op), f"const {table.dtype.name}_t *table")
-        self.input, self.output = (Cursor(self.asm, x) for x in self.asm.arguments[:2])
-        self.table, self.length = self.asm.arguments[2], op.input.shape[-1]
-        self.steps = {self.input: item_bytes(op.input), self.output: item_bytes(op.output)}
-
-    def each_row(self) -> Iterator[None]:
-        with loop(self.asm, self.op.input.size // self.length, *self.steps, spill=True):
-            yield
-            for cursor, step in self.steps.items():
-                cursor.move(step * self.length)
-
-    def each_value(self, *cursors: Cursor, most: int = 8) -> Iterator[None]:
-        """The cursors pass along the row, and come back to its start."""
-        for _ in unrolled(self.asm, self.length, self.style.unroll(most), *cursors):
-            yield
-            for cursor in cursors:
-                cursor.move(self.steps[cursor])
-        for cursor in cursors:
-            cursor.move(-self.length * self.steps[cursor])
-
-    def maximum(self, top: str) -> None:
-        """A word at a time. The last word overlaps the one before, rather than the next row."""
-        asm, source, bits = self.asm, self.input, 8 * self.steps[self.input]
-        size = self.length * bits // 8
-        with temporaries(asm, 2) as (word, unused):
-
-            def keep_greater() -> None:
-                asm(f"ssub{bits} {unused}, {word}, {top}", f"sel {top}, {word}, {top}")
-
-            if size < 4:
-                asm(f"{load_of(self.op.input)} {top}, {source.at()}")
-                for offset in range(1, self.length):
-                    asm(f"ldrsb {word}, {source.at(offset)}")
-                    keep_greater()
-            else:
-                asm(f"ldr {top}, {source.at(size - 4)}")
-                for _ in unrolled(asm, (size - 1) // 4, self.style.unroll(8), source):
-                    asm(f"ldr {word}, {source.at()}")
-                    source.move(4)
-                    keep_greater()
-                source.move(-((size - 1) // 4) * 4)
-                for shift in (16, 8)[: 16 // bits]:
-                    asm(f"lsr {word}, {top}, #{shift}")
-                    keep_greater()
-        asm(f"sxt{'b' if bits == 8 else 'h'} {top}, {top}")
-
-    def kernel(self, overlap: int = 0) -> Kernel:
-        kind = self.op.kind
-        function = self.style.finish(self.asm, kind, f"{kind} of rows of {self.length} values.")
-        call = function.call("input0", "output0", "table")
-        return self.style.kernel(kind, [function], call, self.constants, overlap={0: overlap})
+from mcu_cortex_m.kernels.thumb.rows import Rows
 
 
 def softmax(op: Softmax, style: Style) -> Kernel:

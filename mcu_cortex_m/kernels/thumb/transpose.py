@@ -1,10 +1,20 @@
-"""Transposes of bytes, such as between NCHW and NHWC."""
+"""Transposes, such as between NCHW and NHWC."""
 
 from mcu_core.ir import Transpose
 from mcu_core.ir.analysis.strides import merged_axes, strides_of
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.thumb.emit import Cursor, Style, nested_loops, temporaries, unrolled
+from mcu_cortex_m.kernels.thumb.emit import (
+    Cursor,
+    Style,
+    item_bytes,
+    load_of,
+    nested_loops,
+    pointers_of,
+    store_of,
+    temporaries,
+    unrolled,
+)
 
 _AT_ONCE = 4
 
@@ -14,13 +24,16 @@ def transpose(op: Transpose, style: Style) -> Kernel | None:
     axes = merged_axes(op.output.shape, [reads, strides_of(op.output.shape)])
     if not axes or axes[-1][1] == (1, 1):
         return None  # whole stretches move, which portable C does with memcpy
-    axes.sort()
+    item = item_bytes(op.input)
+    axes = sorted((count, (a * item, b * item)) for count, (a, b) in axes)
     count, steps = axes[-1]
-    asm = Assembly("const int8_t *input", "int8_t *output")
+    asm = Assembly(*pointers_of(op))
     cursors = [Cursor(asm, register) for register in asm.arguments]
 
     def move(values: list[str]) -> None:
-        for instruction, cursor, step in zip(("ldrb", "strb"), cursors, steps, strict=True):
+        for instruction, cursor, step in zip(
+            (load_of(op.input), store_of(op.output)), cursors, steps, strict=True
+        ):
             for value in values:
                 asm(f"{instruction} {value}, {cursor.at()}")
                 cursor.move(step)

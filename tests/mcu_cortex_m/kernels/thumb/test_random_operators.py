@@ -14,6 +14,7 @@ KINDS = {
     "transpose_conv2d": 0.1,
     "lstm": 1,
     "gru": 1,
+    "sequence_lstm": 0.2,
     "add": 0.5,
     "mul": 0.5,
     "max_pool": 0.8,
@@ -35,6 +36,12 @@ DSP_KINDS = {
     "wide_softmax": 1,
     "matmul": 1,
     "softmax": 0,
+    "layer_norm": 0.9,
+    "lookup": 0.8,
+    "requantize": 0.6,
+    "prelu": 0.8,
+    "minimum": 0.8,
+    "svdf": 1,
 }
 
 
