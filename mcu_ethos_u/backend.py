@@ -1,37 +1,36 @@
-"""The three stages of the `ethos-u` backend. Each imports what it needs when it runs."""
+"""The core's integer graph on an Ethos-U NPU, as C and as an ExecuTorch program."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from mcu_core.base.arrays import Calibration
-from mcu_core.base.errors import McuError, ModelError
+from mcu_core.compiler.integer_backend import IntegerBackend
+from mcu_core.ir import Graph
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.targets import Target
-from mcu_core.stages.backend import Backend
 from mcu_core.stages.context import Context
-from mcu_ethos_u.errors import summary
 from mcu_ethos_u.options import EthosUOptions
-from mcu_ethos_u.targets import INSTRUCTION_SETS
+from mcu_ethos_u.passes import PASSES
+from mcu_ethos_u.targets import INSTRUCTION_SETS, host_core
 from mcu_ethos_u.vela import Vela
 
 if TYPE_CHECKING:
     from mcu_core.stages.programs import FloatProgram, QuantizedProgram
-    from mcu_ethos_u.delegated import DelegatedProgram
 
 
-class EthosUBackend(Backend["DelegatedProgram"]):
+class EthosUBackend(IntegerBackend):
     name = "ethos-u"
-    description = "An ExecuTorch .pte with Vela's command streams, and their TOSA"
+    description = "Vela's command streams, in C for Arm's driver and in an ExecuTorch .pte"
     Options = EthosUOptions
-    simulators = ("npu", "tosa")
+    simulators = ("npu", "tosa", "qemu", "reference")
+    graph_passes = PASSES
     expected_failures = MappingProxyType(
         dict.fromkeys(
             ("operator.embedding", "network.embedding_tokens"),
-            "The table lookup of an embedding runs on the CPU.",
+            "The table lookup of an embedding runs on the host core.",
         )
     )
 
@@ -41,34 +40,19 @@ class EthosUBackend(Backend["DelegatedProgram"]):
     def quantize(
         self, program: FloatProgram, calibration: Calibration, context: Context
     ) -> QuantizedProgram:
-        Vela.configure(context.target, context.options)  # refuse bad options before slow work
-        from mcu_ethos_u.quantizer import quantize
+        # Bad options are refused before the slow work.
+        Vela.configure(context.target, context.options)
+        host_core(context.options.host_core)
+        from mcu_core.frontend.decompose import UnsupportedOperatorsError
+        from mcu_ethos_u.foreign.wrapping import with_float_calls
 
-        with _explained("quantize"):
-            return quantize(program, calibration, context)
+        try:
+            return super().quantize(program, calibration, context)
+        except UnsupportedOperatorsError as error:
+            program = with_float_calls(error.program, error.nodes)
+        return super().quantize(program, calibration, context)
 
-    def passes(self, program: QuantizedProgram, context: Context) -> DelegatedProgram:
-        from mcu_ethos_u.lowering import lower
-
-        with _explained("lower"):
-            return lower(program, context)
-
-    def serialize(self, lowered: DelegatedProgram, context: Context) -> Sequence[Artifact]:
+    def serialize(self, lowered: Graph, context: Context) -> Sequence[Artifact]:
         from mcu_ethos_u.serialize import serialize
 
-        with _explained("write"):
-            return serialize(lowered)
-
-
-@contextmanager
-def _explained(verb: str) -> Iterator[None]:
-    """An upstream failure that no fallback can get around still ends in one clear error."""
-    try:
-        yield
-    except (McuError, OSError, MemoryError, Warning):
-        raise
-    except Exception as error:
-        raise ModelError(
-            f"ExecuTorch cannot {verb} this model for Ethos-U ({summary(error)}). Look for an "
-            "unusual operator or dtype in it. MCU_VERBOSE=1 shows more."
-        ) from error
+        return serialize(lowered, context)

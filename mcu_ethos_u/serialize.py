@@ -1,64 +1,112 @@
-"""The Serialize stage: the .pte file with Vela's estimates, and each partition's TOSA."""
+"""The Serialize stage: the C bundle and the .pte file, around the same NPU jobs."""
 
-import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from mcu_core.base.origin import Origin
-from mcu_core.model.artifacts import Artifact
-from mcu_ethos_u.delegated import DelegatedProgram, Partition
-from mcu_ethos_u.upstream.emitting import emit
+from mcu_core import ir
+from mcu_core.base.errors import ModelError
+from mcu_core.codegen.plan.schedule import CACHE_LINE
+from mcu_core.codegen.serialize import serialize_c
+from mcu_core.ir.storage import graph_artifact
+from mcu_core.model.artifacts import Artifact, Fallback
+from mcu_core.stages.context import Context
+from mcu_core.stages.registry import registry
+from mcu_ethos_u.artifacts import job_artifacts
+from mcu_ethos_u.driver import header_text
+from mcu_ethos_u.foreign.op import FloatCall
+from mcu_ethos_u.job import NpuJob
+from mcu_ethos_u.placement import Placement, place
+from mcu_ethos_u.pte import lacks_kernel, serialize_pte
+from mcu_ethos_u.targets import host_core
+from mcu_ethos_u.vela import Vela
 
 
-def serialize(lowered: DelegatedProgram) -> list[Artifact]:
-    digits = len(str(max(len(lowered.partitions) - 1, 0)))
-    named = {f"tosa/partition_{i:0{digits}}.tosa": x for i, x in enumerate(lowered.partitions)}
-    details = {
-        "npu": {
-            "accelerator": lowered.vela.accelerator,
-            "system_config": lowered.vela.system_config,
-            "memory_mode": lowered.vela.memory_mode,
-            "clock_mhz": next((x.compiled.clock_mhz for x in lowered.partitions), None),
-            "partitions": [_estimates(path, partition) for path, partition in named.items()],
-        },
-        "observed": [
-            {"name": f"partition{index}_output{position}", **entry}
-            for index, partition in enumerate(lowered.partitions)
-            for position, entry in enumerate(partition.observed)
-        ],
-    }
-    files = {"model.pte": emit(copy.deepcopy(lowered.edge), lowered.states)}
-    return [
-        Artifact("pte", files, lowered.inputs, lowered.outputs, details, lowered.fallbacks),
-        Artifact("tosa", {path: partition.tosa.data for path, partition in named.items()}),
+def serialize(graph: ir.Graph, context: Context) -> list[Artifact]:
+    in_float = [op for op in graph.ops if isinstance(op, FloatCall)]
+    if in_float:
+        vela = Vela.configure(context.target, context.options)
+        placement = place(graph, vela, context)
+        shipped = [_only_pte(placement, in_float, vela, context)]
+    else:
+        vela, placement, bundle = _within_budgets(graph, context)
+        shipped = [*_pte_if_possible(placement, vela, context), bundle]
+    jobs, tosa = job_artifacts(placement.jobs, vela)
+    system = {"npu": jobs.details["npu"] | {"host_core": context.options.host_core}}
+    shipped = [replace(each, details={**each.details, **system}) for each in shipped]
+    fallbacks = (
+        Fallback(shipped[0].kind, _name(op), reason, op.origin.line)
+        for op, reason in placement.on_host.items()
+    )
+    shipped[0] = replace(shipped[0], fallbacks=tuple(dict.fromkeys(fallbacks)))
+    in_order = [
+        x for op in placement.graph.ops for x in (op.ops if isinstance(op, NpuJob) else [op])
     ]
+    return [*shipped, tosa, jobs, graph_artifact(replace(graph, ops=tuple(in_order)))]
 
 
-def _estimates(path: str, partition: Partition) -> dict[str, Any]:
-    compiled = partition.compiled
-    return {
-        "tosa": path,
-        "cycles": compiled.cycles,
-        "scratch_bytes": compiled.scratch_bytes,
-        "fast_scratch_bytes": compiled.fast_scratch_bytes,
-        "sram_bytes": compiled.sram_bytes,
-        "weight_bytes": compiled.weight_bytes,
-        "layers": [
-            {
-                "name": layer.tensor,
-                "operator": layer.operator,
-                "modules": list(_origin(layer.tensor, partition.origins).modules),
-                "macs": layer.macs,
-                "cycles": layer.cycles,
-                "sram_bytes": layer.sram_bytes,
-            }
-            for layer in compiled.layers
-        ],
-    }
+def _name(op: ir.Op) -> str:
+    return op.operator if isinstance(op, FloatCall) else op.kind
 
 
-def _origin(tensor: str, origins: Mapping[str, Origin]) -> Origin:
-    """Vela names a tensor of its own by extending the name of one of ours."""
-    while tensor and tensor not in origins:
-        tensor = tensor[:-1]
-    return origins.get(tensor, Origin())
+def _listed(ops: Iterable[ir.Op]) -> str:
+    return ", ".join(dict.fromkeys(map(_name, ops)))
+
+
+def _pte_if_possible(placement: Placement, vela: Vela, context: Context) -> list[Artifact]:
+    missing = list(filter(lacks_kernel, placement.graph.ops))
+    if not missing:
+        return [serialize_pte(placement.graph, vela, context.options.io == "float")]
+    cause = f"ExecuTorch has no kernel with the same bytes for {_listed(missing)}"
+    context.diagnostics.record("Left out", [{"artifact": "model.pte", "cause": cause}])
+    return []
+
+
+def _only_pte(
+    placement: Placement, in_float: list[FloatCall], vela: Vela, context: Context
+) -> Artifact:
+    cause = f"only ExecuTorch's CPU kernels have {_listed(in_float)}"
+    if missing := list(filter(lacks_kernel, placement.graph.ops)):
+        raise ModelError(
+            f"No artifact can hold this model: {cause}, and only the C bundle has "
+            f"{_listed(missing)}. Replace one of the two, or move it out of the model."
+        )
+    if context.options.ram is not None or context.options.flash is not None:
+        raise ModelError(
+            f"The budgets ram and flash are for the C bundle, and there is none: {cause}. "
+            "Replace that, or leave out the budgets."
+        )
+    context.diagnostics.warn(f"This build has a .pte file but no C bundle, because {cause}.")
+    pte = serialize_pte(placement.graph, vela, context.options.io == "float")
+    return replace(pte, details={**pte.details, "why_no_c": cause})
+
+
+def _within_budgets(graph: ir.Graph, context: Context) -> tuple[Vela, Placement, Artifact]:
+    for vela in _schedules(graph, context):
+        placement = place(graph, vela, context)
+        try:
+            return vela, placement, _bundle(placement, vela, context)
+        except ModelError as error:
+            failure = error
+    raise failure
+
+
+def _schedules(graph: ir.Graph, context: Context) -> Iterator[Vela]:
+    """What the options ask for, and then slower schedules that may meet a budget for RAM."""
+    vela, ram = Vela.configure(context.target, context.options), context.options.ram
+    yield vela
+    if ram is None or vela.optimize == "Size":
+        return
+    scratch = ram - sum(state.read.nbytes for state in graph.states) - 2 * CACHE_LINE
+    _, arena, cache = vela.areas
+    if scratch > 0 and arena == cache:
+        yield replace(vela, scratch_limit=scratch)
+    yield replace(vela, optimize="Size")
+
+
+def _bundle(placement: Placement, vela: Vela, context: Context) -> Artifact:
+    core = host_core(context.options.host_core)
+    jobs = [job.compiled for job in placement.jobs]
+    libraries = registry().kernel_libraries_for(core)
+    on_core = replace(context, target=core, kernel_libraries=libraries)
+    text = header_text(jobs, vela, context.name) if jobs else ""
+    return serialize_c(placement.graph, on_core, header_text=text)

@@ -1,6 +1,8 @@
 """Ethos-U NPUs, with the system that ExecuTorch assumes for each family."""
 
+from mcu_core.base.errors import McuError, unknown_name
 from mcu_core.model.targets import Target
+from mcu_core.stages.registry import registry
 
 # Family: MACs per cycle, then Vela's system configuration and memory mode.
 _FAMILIES = {
@@ -22,6 +24,18 @@ TARGETS = tuple(
     for family, (sizes, system_config, memory_mode) in _FAMILIES.items()
     for macs in sizes
 )
+
+
+def is_u85(target: Target) -> bool:
+    """U85 has more operations than U55 and U65, which share theirs."""
+    return target.instruction_set == "ethos-u85"
+
+
+def host_core(name: str) -> Target:
+    cores = {key: target for key, target in registry().targets.items() if target.toolchain}
+    if name not in cores:
+        raise McuError(unknown_name("host core", name, cores))
+    return cores[name]
 
 
 def accelerator(target: Target) -> str:

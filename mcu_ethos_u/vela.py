@@ -11,9 +11,11 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from mcu_core import ir
 from mcu_core.base.errors import McuError, unknown_name
 from mcu_core.base.upstream_logs import is_verbose
 from mcu_core.model.targets import Target
@@ -21,6 +23,7 @@ from mcu_ethos_u.blob import Placement, pack_blob
 from mcu_ethos_u.errors import RefusalError
 from mcu_ethos_u.options import EthosUOptions
 from mcu_ethos_u.targets import accelerator
+from mcu_ethos_u.tosa import to_tosa
 
 _SECONDS = 900
 _PROBLEM = re.compile(r"error|exception|assert|unsupported|not supported|fail", re.IGNORECASE)
@@ -38,7 +41,8 @@ class LayerEstimate:
 
 @dataclass(frozen=True)
 class VelaResult:
-    blob: bytes = field(repr=False)
+    commands: bytes = field(repr=False)  # the payload for Arm's driver
+    weights: bytes = field(repr=False)
     inputs: tuple[Placement, ...]
     outputs: tuple[Placement, ...]
     cycles: int
@@ -46,8 +50,18 @@ class VelaResult:
     scratch_bytes: int
     fast_scratch_bytes: int  # a separate cache, in the memory modes that have one
     sram_bytes: int
-    weight_bytes: int
     layers: tuple[LayerEstimate, ...]
+
+    @property
+    def blob(self) -> bytes:
+        return pack_blob(self.commands, self.weights, self.scratch_bytes, self.inputs, self.outputs)
+
+
+class Area(NamedTuple):
+    """Where one kind of data lies: behind port 0 or 1 of the NPU, in a memory that Vela names."""
+
+    port: int
+    memory: str
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Vela:
     memory_mode: str
     optimize: str
     config: str = field(repr=False)
+    scratch_limit: int | None = None
 
     @classmethod
     def configure(cls, target: Target, options: EthosUOptions) -> Vela:
@@ -84,6 +99,27 @@ class Vela:
         )
 
     @property
+    def is_u85(self) -> bool:
+        return self.accelerator.startswith("ethos-u85")
+
+    @property
+    def areas(self) -> tuple[Area, ...]:
+        """Those of the constants, the arena and the cache."""
+        parser = configparser.ConfigParser(interpolation=None)
+        parser.read_string(self.config)
+
+        def setting(section: str, key: str, default: str) -> str:
+            for _ in parser.sections():
+                if parser.has_option(section, key):
+                    return parser.get(section, key)
+                section = parser.get(section, "inherit", fallback="")
+            return default
+
+        mode, system = f"Memory_Mode.{self.memory_mode}", f"System_Config.{self.system_config}"
+        ports = (setting(mode, f"{x}_mem_area", "Axi0") for x in ("const", "arena", "cache"))
+        return tuple(Area(int(x == "Axi1"), setting(system, f"{x}_port", "Sram")) for x in ports)
+
+    @property
     def flags(self) -> list[str]:
         return [
             f"--accelerator-config={self.accelerator}",
@@ -91,6 +127,7 @@ class Vela:
             f"--memory-mode={self.memory_mode}",
             f"--optimise={self.optimize}",
             "--output-format=raw",
+            *([f"--arena-cache-size={self.scratch_limit}"] if self.scratch_limit else []),
         ]
 
     def compile(self, tosa: bytes) -> VelaResult:
@@ -123,10 +160,10 @@ class Vela:
 
     def check_settings(self) -> None:
         """Tells a fault in the settings from one in the model, by a graph that cannot have any."""
-        from mcu_ethos_u.tosa_graph import trivial_graph
-
+        x, y = ir.Tensor("x", (4, 4)), ir.Tensor("y", (4, 4))
+        op = ir.Transpose(name="turn", inputs=(x,), outputs=(y,), permutation=(1, 0))
         try:
-            self.compile(trivial_graph())
+            self.compile(to_tosa([op], [x], [y], self.is_u85).data)
         except RefusalError as refusal:
             raise McuError(
                 f"{self.system_config} with {self.memory_mode} does not work on "
@@ -182,7 +219,8 @@ def _read_results(folder: Path) -> VelaResult:
         for row in rows(folder / "graph_per-layer.csv")
     )
     return VelaResult(
-        blob=pack_blob(commands, weights, scratch, inputs, outputs),
+        commands=commands,
+        weights=weights,
         inputs=inputs,
         outputs=outputs,
         cycles=round(float(summary["cycles_total"])),
@@ -190,6 +228,5 @@ def _read_results(folder: Path) -> VelaResult:
         scratch_bytes=scratch,
         fast_scratch_bytes=fast_scratch,
         sram_bytes=round(float(summary["sram_memory_used"]) * 1024),
-        weight_bytes=len(weights),
         layers=layers,
     )

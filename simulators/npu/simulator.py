@@ -61,7 +61,7 @@ def _in_partition(index: int) -> Iterator[None]:
         yield
     except StreamError as error:
         raise SimulationError(
-            f"The npu simulator stops in partition {index}: {error}. If the file is "
+            f"The npu simulator stops in partition {index} of the model: {error}. If the file is "
             "damaged, compile the model again. `mcu disassemble` lists its commands, and the "
             "tosa simulator runs the model without them."
         ) from None

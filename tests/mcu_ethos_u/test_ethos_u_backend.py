@@ -4,7 +4,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,7 +13,16 @@ from mcu_core.quantizer.qat import prepare_qat
 from mcu_core.stages.registry import registry
 from mcu_core.testing.models import Input
 from mcu_simulators.pte.program import load_program
-from tests.support.ethos_u import U55, U65, U85, errors, partitions, pipeline, worst_error
+from tests.support.ethos_u import (
+    U55,
+    U65,
+    U85,
+    errors,
+    partitions,
+    pipeline,
+    tosa_counts,
+    worst_error,
+)
 from tests.support.stages import Model, draw
 
 IMAGE = Input((1, 3, 12, 10), channels_last=True)
@@ -52,13 +60,10 @@ def test_every_npu_size_is_a_target():
 def test_a_model_is_one_partition_and_nothing_prints(target, capfd):
     compiled = pipeline(small(), IMAGE, target=target)
     assert worst_error(compiled) < 0.03
-    assert compiled.lowered.operator_counts() == {
-        "delegate": 1,
-        "tosa.CONV2D": 2,
-        "tosa.RESCALE": 2,
-        "tosa.SLICE": 1,
-    }
-    assert [artifact.kind for artifact in compiled.artifacts] == ["pte", "tosa"]
+    assert (len(partitions(compiled.build)), tosa_counts(compiled.build)["CONV2D"]) == (1, 2)
+    assert [artifact.kind for artifact in compiled.artifacts][:3] == ["pte", "c", "tosa"]
+    program = load_program(compiled.build.artifact("pte").files["model.pte"])
+    assert [slot.place for slot in program.inputs] == [None]  # the caller's own buffer
     assert (compiled.build.fallbacks, operators(compiled.build)) == ([], set())
     assert capfd.readouterr() == ("", "")
 
@@ -81,19 +86,16 @@ def test_int16_activations_are_finer():
     assert worst_error(wide) < worst_error(narrow) / 2
 
 
-def test_linear_weights_share_a_scale_only_where_that_is_harmless():
-    def per_channel(model, **options):
-        counts = pipeline(model, (1, 16), **options).quantized.operator_counts()
-        return counts["dequantize_per_channel"] > 0
+def test_the_option_weights_decides_the_scales_of_linear_layers():
+    def per_channel(**options):
+        (op,) = pipeline(nn.Linear(16, 8), (1, 16), **options).lowered.ops
+        return op.rescale.per_channel
 
-    uneven = nn.Sequential(nn.Linear(16, 8, bias=False), nn.Linear(8, 4, bias=False))
-    with torch.no_grad():
-        uneven[0].weight[1:] /= 40
-        uneven[1].weight[:, 0] /= 40
-    assert not per_channel(nn.Linear(16, 8))
-    assert per_channel(nn.Linear(16, 8), weights="per-channel")
-    assert per_channel(uneven)
-    assert not per_channel(uneven, weights="per-tensor")
+    assert [per_channel(weights=x) for x in ("auto", "per-channel", "per-tensor")] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_optimizing_for_size_saves_sram():
@@ -119,6 +121,7 @@ def test_a_users_vela_file_and_folders_with_spaces(tmp_path):
     [
         ({"memory_mode": "shared_sram"}, "Did you mean 'Shared_Sram'"),
         ({"system_config": "Ethos_U55_Deep"}, "Did you mean 'Ethos_U55_Deep_Embedded'"),
+        ({"host_core": "cortex-m5"}, "Did you mean 'cortex-m55'"),
         ({"vela_config": "absent.ini"}, "Cannot read the Vela file absent.ini"),
         ({"vela_config": __file__}, "Cannot read the Vela file"),
         ({"memory_mode": "Dedicated_Sram"}, "does not work .* Change system_config"),
@@ -136,13 +139,13 @@ def test_bad_settings_are_errors_and_not_fallbacks(options, message):
 def test_uneven_padding_is_the_convolutions_own(sides, groups):
     model = nn.Sequential(nn.ZeroPad2d(sides), nn.Conv2d(3, 3, 3, 2, groups=groups))
     compiled = pipeline(model, IMAGE)
-    assert compiled.lowered.operator_counts()["tosa.PAD"] == 0
+    assert tosa_counts(compiled.build)["PAD"] == 0
     assert worst_error(compiled) < 0.03
 
 
 def test_padding_that_is_not_zero_stays():
     compiled = pipeline(nn.Sequential(nn.ConstantPad2d(1, 2.0), nn.Conv2d(3, 3, 3)), IMAGE)
-    assert compiled.lowered.operator_counts()["tosa.PAD"] == 1
+    assert tosa_counts(compiled.build)["PAD"] == 1
     assert worst_error(compiled) < 0.03
 
 
@@ -191,27 +194,16 @@ def test_state_starts_right_and_stays_right(model):
     assert max(errors(compiled.build, compiled.model, samples)) < 0.05
 
 
-def test_debug_matches_partition_outputs_to_the_float_graph():
-    compiled = pipeline(nn.Sequential(nn.Linear(8, 6), nn.ReLU()), (1, 8))
-    (entry,) = compiled.build.artifact("pte").details["observed"]
-    assert entry["source"] == "relu"
-    (sample,) = draw([(1, 8)], 1, 1)
-    with compiled.build.runner("tosa") as session:
-        seen = session.runner.trace(session.encode([sample[0].numpy()]))[entry["name"]]
-    values = (seen.astype(int) - entry["zero_point"]) * entry["scale"]
-    np.testing.assert_allclose(values, compiled.model(*sample).detach(), atol=0.03)
-
-
 @pytest.mark.slow
 def test_parallel_stages_do_not_collide():
     """Export is not thread-safe, so the threads start after it."""
     targets = [U55, U85, U55, U85]
     compiles = [pipeline(small(), IMAGE, target=target) for target in targets]
     for compiled in compiles:
-        assert compiled.quantized
+        assert compiled.lowered
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda compiled: compiled.lowered, compiles))
-    blobs = [lowered.partitions[0].compiled.blob for lowered in results]
+        results = list(pool.map(lambda compiled: compiled.artifacts, compiles))
+    blobs = [artifacts[0].files["model.pte"] for artifacts in results]
     assert blobs[0] == blobs[2] != blobs[1] == blobs[3]
 
 
@@ -221,7 +213,7 @@ from tests.support.ethos_u import pipeline
 from tests.support.stages import Model
 torch.manual_seed(0)
 layers = {name: torch.nn.Linear(8, 8) for name in "abc"}
-model = Model(lambda m, x: (m.c(m.a(x).tanh() + m.b(x).prod(1, True)), m.a(x) + m.b(x)), **layers)
+model = Model(lambda m, x: (m.c(m.a(x).tanh() + m.b(x).sort()[0]), m.a(x) + m.b(x)), **layers)
 pipeline(model, (1, 8)).build.save(sys.argv[1])
 """
 

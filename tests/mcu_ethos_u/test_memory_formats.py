@@ -9,7 +9,15 @@ from torch import nn
 
 import mcu_core as mcu
 from mcu_core.testing.models import Input
-from tests.support.ethos_u import U55, U85, mobilenet_v2, pipeline, worst_error
+from tests.support.ethos_u import (
+    U55,
+    U85,
+    mobilenet_v2,
+    partitions,
+    pipeline,
+    tosa_counts,
+    worst_error,
+)
 from tests.support.stages import Model, draw
 
 FIRST, LAST = torch.contiguous_format, torch.channels_last
@@ -67,8 +75,8 @@ def test_dim_orders_and_transposes(name, target):
     compiled = pipeline(factory(), example, target=target)
     build = compiled.build
     assert (build.inputs[0].dim_order, build.outputs[0].dim_order) == (before, after)
-    counts = compiled.lowered.operator_counts()
-    assert (counts["delegate"], counts["tosa.TRANSPOSE"], build.fallbacks) == (1, transposes, [])
+    assert (len(partitions(build)), build.fallbacks) == (1, [])
+    assert tosa_counts(build)["TRANSPOSE"] == transposes
     (x,) = draw([example], 1, 1)[0]
     with torch.no_grad():
         wanted = compiled.model(x.contiguous())
@@ -87,7 +95,7 @@ def test_mobilenet_v2_gives_the_same_values_in_both_formats(target):
     for memory_format, transposes in ((FIRST, 1), (LAST, 0)):
         example = samples[0][0].clone(memory_format=memory_format)
         compiled = mcu.Pipeline(model.eval(), (example,), target, samples)
-        assert compiled.lowered.operator_counts()["tosa.TRANSPOSE"] == transposes
+        assert tosa_counts(compiled.build)["TRANSPOSE"] == transposes
         assert worst_error(compiled) < 0.05
         with compiled.build.runner("tosa") as runner:
             results.append(torch.cat([runner.run(*sample) for sample in samples[:8]]))

@@ -7,7 +7,16 @@ import torch
 import mcu_core as mcu
 from mcu_core.testing.models import CASES, STATEFUL, Input, samples
 from tests.support import mlperf
-from tests.support.ethos_u import TFLITE, U55, U65, U85, errors, mobilenet_v2, partitions
+from tests.support.ethos_u import (
+    TFLITE,
+    U55,
+    U65,
+    U85,
+    assert_same_bytes,
+    errors,
+    mobilenet_v2,
+    partitions,
+)
 from tests.support.stages import draw
 
 QUICK = {("argmax", U55), ("embedding_tokens", U55), ("gru_cell_explicit_state", U65)}
@@ -22,13 +31,14 @@ def matrix(names, targets):
 
 
 @pytest.mark.parametrize(("name", "target"), matrix(CASES, [U55, U65, U85]))
-def test_example_network_is_right_and_on_the_npu(name, target):
+def test_example_network_is_right_and_on_the_npu(name, target, qemu):
     model, example = CASES[name]()
     build = mcu.compile(model, example, target, samples(name, 256, 1))
     fresh = samples(name, 200 if name in STATEFUL else 32, 2)
     assert max(errors(build, model, fresh)) <= 0.1
-    assert [x.operator for x in build.fallbacks] == ["embedding"] * (name == "embedding_tokens")
+    assert [x.operator for x in build.fallbacks] == ["gather"] * (name == "embedding_tokens")
     assert len(partitions(build)) == 1
+    assert_same_bytes(build, fresh[:3])
 
 
 @pytest.mark.parametrize(("name", "target"), matrix(mlperf.NAMES, TFLITE))

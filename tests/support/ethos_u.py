@@ -1,12 +1,18 @@
 """Compiles small models for Ethos-U, and measures them against float."""
 
 import copy
+from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from tosa.Op import Op
+from tosa.TosaGraph import TosaGraph
 
 import mcu_core as mcu
+from mcu_core import ir
 from tests.support.stages import distance, draw
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"
@@ -34,7 +40,42 @@ def pipeline(model, *inputs, target=U55, count=32, **options):
 
 
 def partitions(build):
-    return build.artifact("pte").details["npu"]["partitions"]
+    return build.artifact("npu").details["npu"]["partitions"]
+
+
+def tosa_counts(build):
+    names = {code: name for name, code in vars(Op).items() if name.isupper()}
+    blocks = [
+        TosaGraph.GetRootAs(x).Regions(0).Blocks(0) for x in build.artifact("tosa").files.values()
+    ]
+    return Counter(names[x.Operators(i).Op()] for x in blocks for i in range(x.OperatorsLength()))
+
+
+def side_by_side(ops):
+    """One graph of independent operators, so that Vela starts only once."""
+    renamed = []
+    for index, op in enumerate(ops):
+        new = {t: replace(t, name=f"{index}_{t.name}") for t in (*op.inputs, *op.outputs)}
+        inputs, outputs = (tuple(map(new.get, side)) for side in (op.inputs, op.outputs))
+        renamed.append(replace(op, name=f"op{index}", inputs=inputs, outputs=outputs))
+    inputs = dict.fromkeys(t for op in renamed for t in op.inputs if t.data is None)
+    return ir.Graph.of(renamed, list(inputs), [t for op in renamed for t in op.outputs])
+
+
+def random_inputs(graph, seed=1):
+    random = np.random.default_rng(seed)
+    return [
+        random.integers(*t.limits, t.shape, endpoint=True).astype(t.dtype) for t in graph.inputs
+    ]
+
+
+def assert_same_bytes(build, samples, simulators=("tosa", "npu", "qemu")):
+    """Each simulator gives the reference's outputs, over the samples in order."""
+    results = {}
+    for name in ("reference", *simulators):
+        with build.runner(name) as runner:
+            results[name] = [np.asarray(y) for x in samples for y in tree_leaves(runner.run(*x))]
+        np.testing.assert_equal(results[name], results["reference"], err_msg=name)
 
 
 def errors(build, model, samples, simulator="tosa"):

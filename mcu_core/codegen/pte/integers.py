@@ -13,13 +13,13 @@ from mcu_core.codegen.pte.builder import Builder, Value
 from mcu_core.ir.ops import wide
 
 
-def _centred(builder: Builder, op: ir.Op, inputs: Sequence[Value]) -> list[Value]:
+def centred(builder: Builder, op: ir.Op, inputs: Sequence[Value]) -> list[Value]:
     values = [builder.cast(x, builder.temporary(x.shape, "int64")) for x in inputs]
     pairs = zip(values, op.inputs, strict=True)
     return [builder.binary("sub", x, t.zero_point, out=x) if t.zero_point else x for x, t in pairs]
 
 
-def _shifted_half_up(builder: Builder, x: Value, bits: Any) -> Value:
+def shifted_half_up(builder: Builder, x: Value, bits: Any) -> Value:
     builder.binary("add", x, (1 << np.asarray(bits, np.int64)) >> 1, out=x)
     return builder.binary("bitwise_right_shift", x, bits, out=x)
 
@@ -28,17 +28,17 @@ def _rescaled(builder: Builder, x: Value, rescale: ir.Rescale) -> Value:
     """`Rescale.apply`, in place. The graph has proved that its left shift cannot wrap."""
     left, right = np.maximum(rescale.shift, 0), np.maximum(-rescale.shift, 0)
     builder.binary("mul", x, rescale.multiplier.astype(np.int64) << left, out=x)
-    _shifted_half_up(builder, x, 31)
+    shifted_half_up(builder, x, 31)
     # Halves go away from zero if negative values are first lowered by one.
     minus_one_if_negative = builder.binary("bitwise_right_shift", x, 63)
     builder.binary("mul", minus_one_if_negative, right > 0, out=minus_one_if_negative)
-    return _shifted_half_up(builder, builder.binary("add", x, minus_one_if_negative, out=x), right)
+    return shifted_half_up(builder, builder.binary("add", x, minus_one_if_negative, out=x), right)
 
 
 def _finish(builder: Builder, op: ir.Rescaling, total: Value, out: Value) -> None:
     if isinstance(op, wide.WideRescaling):
         builder.binary("mul", total, wide.reduced_multiplier(op.rescale), out=total)
-        _shifted_half_up(builder, total, 15 - op.rescale.shift)
+        shifted_half_up(builder, total, 15 - op.rescale.shift)
     else:
         _rescaled(builder, total, op.rescale)
     builder.binary("add", total, op.output.zero_point, out=total)
@@ -49,22 +49,22 @@ def _finish(builder: Builder, op: ir.Rescaling, total: Value, out: Value) -> Non
 def _add(builder: Builder, op: ir.Add, inputs: Sequence[Value], out: Value) -> None:
     left, right = (
         _rescaled(builder, builder.binary("mul", x, np.full(r.shift.shape, 1 << op.left_shift)), r)
-        for x, r in zip(_centred(builder, op, inputs), op.input_rescales, strict=True)
+        for x, r in zip(centred(builder, op, inputs), op.input_rescales, strict=True)
     )
     _finish(builder, op, builder.binary("add", left, right), out)
 
 
 def _mul(builder: Builder, op: ir.Mul, inputs: Sequence[Value], out: Value) -> None:
-    left, right = _centred(builder, op, inputs)
+    left, right = centred(builder, op, inputs)
     _finish(builder, op, builder.binary("mul", left, right), out)
 
 
 def _requantize(builder: Builder, op: ir.Requantize, inputs: Sequence[Value], out: Value) -> None:
-    _finish(builder, op, _centred(builder, op, inputs)[0], out)
+    _finish(builder, op, centred(builder, op, inputs)[0], out)
 
 
 def _reduce_sum(builder: Builder, op: ir.ReduceSum, inputs: Sequence[Value], out: Value) -> None:
-    (x,) = _centred(builder, op, inputs)
+    (x,) = centred(builder, op, inputs)
     total = builder.temporary(x.shape[::2], "int64")
     _finish(
         builder, op, builder.call("aten::sum.IntList_out", x, (1,), False, None, out=total), out
@@ -73,7 +73,7 @@ def _reduce_sum(builder: Builder, op: ir.ReduceSum, inputs: Sequence[Value], out
 
 def _matmul(builder: Builder, op: ir.Rescaling, inputs: Sequence[Value], out: Value) -> None:
     batch, rows, columns = out.shape
-    left, right = _centred(builder, op, inputs)
+    left, right = centred(builder, op, inputs)
     depth = left.shape[2]
     if left.shape[0] < batch:
         every = builder.temporary((batch, rows, depth), "int64")

@@ -67,7 +67,7 @@ def test_compression_measures_the_tosa_and_the_pte():
     build = small.classifier("ethos-u55-128")
     (result,) = mcu.evaluate(build, evaluators="compression")
     (tosa,) = build.artifact("tosa").files.values()
-    assert list(result.figures) == ["pte", "tosa"]
+    assert list(result.figures) == ["pte", "c", "tosa", "npu"]
     assert result.figures["tosa"]["raw_bytes"] == len(tosa)
     assert result.figures["tosa"]["compressed_bytes"] == len(zlib.compress(tosa, 9))
 

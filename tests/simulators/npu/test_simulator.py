@@ -26,7 +26,7 @@ class TwoPartitions(nn.Module):
 
     def forward(self, x):
         x = self.first(x)
-        return self.second(torch.atan2(x, x + 1)), x
+        return self.second(x.sort(1).values), x
 
 
 @pytest.fixture(scope="module")

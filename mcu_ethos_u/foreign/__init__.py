@@ -1,0 +1,1 @@
+"""Operators with no integer form, which only ExecuTorch's float kernels can run."""

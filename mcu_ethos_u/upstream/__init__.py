@@ -1,1 +1,0 @@
-"""Every private name of ExecuTorch and its Arm backend that this package uses."""
