@@ -26,6 +26,7 @@ from mcu_core.fx.structure import INDEX_BOUND, SELECTING, is_elementwise, root_o
 from mcu_core.stages.registry import registry
 
 _DEEPEST_DECOMPOSITION = 8
+_LONGEST_GATHERED_AXIS = 256
 
 
 class UnsupportedError(Exception):
@@ -121,6 +122,13 @@ class Decomposer(Builder):
             before, after = shape[: axis + 1], shape[axis + 1 :]
             repeated = self.expand(self.reshape(x, (*before, 1, *after)), (*before, times, *after))
             return self.reshape(repeated, (*shape[:axis], count, *after))
+        # A long axis that is only padded, as a sound is, needs no table of all its indices.
+        if _LONGEST_GATHERED_AXIS < shape[axis] < count < 2 * shape[axis]:
+            for start in (indices[: count - shape[axis] + 1] == 0).nonzero().flatten().tolist():
+                before, middle, after = indices.tensor_split([start, start + shape[axis]])
+                if torch.equal(middle, torch.arange(shape[axis])):
+                    ends = [[self.take(x, axis, y)] if len(y) else [] for y in (before, after)]
+                    return self.cat([*ends[0], x, *ends[1]], axis)
         emit = self.keep if isinstance(x, Node) else self.call
         return emit(aten.index_select.default, x, axis, indices)
 

@@ -17,9 +17,6 @@ from mcu_core.fx.cleanup import Rules
 
 rules = Rules()
 
-# Padding a longer axis, as of a sound, copies its middle in one piece and needs no index table.
-_LONGEST_GATHERED_AXIS = 256
-
 
 # The builder has already normalised these.
 rules["reshape"] = lambda b, *arguments: b.keep(aten.reshape.default, *arguments)
@@ -138,13 +135,7 @@ def _pad(b: Decomposer, x: Operand, widths: Sequence[int], mode: str, value: Any
         return _constant_pad(b, x, widths, value or 0)
     for axis, edges in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
         places = torch.arange(shape_of(x)[-axis], dtype=torch.float64)[None]
-        padded, (before, after) = functional.pad(places, edges, mode)[0], edges
-        if places.numel() <= _LONGEST_GATHERED_AXIS or min(edges) < 0:
-            x = b.take(x, -axis, padded)
-        else:
-            ends = (padded[:before], padded[len(padded) - after :])
-            start, end = ([b.take(x, -axis, part)] if len(part) else [] for part in ends)
-            x = b.cat([*start, x, *end], -axis)
+        x = b.take(x, -axis, functional.pad(places, edges, mode))
     return x
 
 
