@@ -19,6 +19,7 @@ from mcu_core.fx.structure import RECURRENT, SELECTING, WEIGHTED, Structure, par
 from mcu_core.ir.grids import Grid, Range
 from mcu_core.model.memory_format import TensorSpec, inverse
 from mcu_core.model.signature import is_tensor
+from mcu_core.quantizer.number_types import SPECTRA, prefers_wide
 from mcu_core.quantizer.ranges import needed_ranges, softmax_axes
 from mcu_core.quantizer.statistics import Statistics, row_maxima
 from mcu_core.stages.programs import FloatProgram, ProgramModule
@@ -61,9 +62,9 @@ class QatModule(ProgramModule):
         self.program, self.per_channel_linear = program, per_channel_linear
         graph = program.module.graph
         self.structure = Structure(graph)
-        trained = [
-            x for node in graph.nodes for x in parameter_inputs(node) if name_of(node) != "addcmul"
-        ]
+        # A window or a filter bank stays as it is: a bank's weights must never turn negative.
+        layers = [x for x in graph.nodes if not name_of(x).startswith(("addcmul", "mcuflow::"))]
+        trained = [x for node in layers for x in parameter_inputs(node)]
         trained += [x for x in self.structure.stored if x.op == "get_attr" and _is_table(x)]
         self.weights = nn.ParameterDict({str(x.target): constant_of(x).clone() for x in trained})
         self.register_buffer("seen", torch.zeros(len(self.structure.stored), 3))
@@ -203,6 +204,9 @@ class _Simulation(Interpreter):
         self.extremes.append(torch.stack([finite.min(), finite.max(), floor]))
         if n not in self.ranges or name_of(n) in SELECTING:
             return value
+        structure = self.owner.structure
+        if name_of(n) in SPECTRA or any(prefers_wide(structure, x) for x in structure.readers[n]):
+            return value  # It will be int16.
         grid = Grid.covering(self.ranges[n])
         return _rounded(value, grid.scale, -128 - grid.zero_point, 127 - grid.zero_point)
 
