@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from mcu_core import ir
+from mcu_core.ir.ops.ring import RingOp
 from mcu_core.ir.ops.tflite_weighted import SequenceLstm, Svdf
 from mcu_core.ir.ops.wide import WideMatmul, WidePool, WideWeighted
 from mcu_core.ir.ops.wide_softmax import WideSoftmax
 from mcu_core.stages.kernels import Kernel
+from mcu_cortex_m.kernels.thumb import movement
 from mcu_cortex_m.kernels.thumb.convolution import convolution, transposed_convolution
 from mcu_cortex_m.kernels.thumb.depthwise import depthwise
 from mcu_cortex_m.kernels.thumb.elementwise import Extremum, combiner_for
@@ -20,7 +22,6 @@ from mcu_cortex_m.kernels.thumb.recurrent import recurrent
 from mcu_cortex_m.kernels.thumb.sequence_lstm import sequence_lstm
 from mcu_cortex_m.kernels.thumb.softmax import softmax, wide_softmax
 from mcu_cortex_m.kernels.thumb.svdf import svdf
-from mcu_cortex_m.kernels.thumb.transpose import transpose
 from mcu_cortex_m.kernels.thumb.wide import twin_of
 
 
@@ -36,6 +37,8 @@ def select(op: ir.Op, style: Style) -> Kernel | None:
     types = {tensor.dtype for tensor in (*op.inputs, *op.outputs)}
     if style.dsp and (kernel := _needing_dsp(op, style, types)):
         return kernel
+    if kernel := _for_movement(op, style):
+        return kernel
     if types != {"int8"} and not (style.dsp and types <= {"int8", "int16"}):
         return None
     match op:
@@ -46,9 +49,20 @@ def select(op: ir.Op, style: Style) -> Kernel | None:
             return pool(op, style)
         case ir.ReduceMax() | ir.ReduceSum():
             return reduction(op, style)
-        case ir.Transpose():
-            return transpose(op, style)
     return _for_layer(op, style)
+
+
+def _for_movement(op: ir.Op, style: Style) -> Kernel | None:
+    match op:
+        case ir.Transpose():
+            return movement.transpose(op, style)
+        case ir.Slice() | ir.Concat() | ir.Pad():
+            return movement.rearrangement(op, style)
+        case ir.Gather():
+            return movement.gather(op, style)
+        case RingOp():
+            return movement.ring(op, style)
+    return None
 
 
 def _for_layer(op: ir.Op, style: Style) -> Kernel | None:

@@ -1,8 +1,10 @@
 """Shapes that random operators are too small for: long loops, and offsets past an immediate."""
 
+from dataclasses import replace
+
 from mcu_core import ir
 from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
-from mcu_core.testing.kernels import Draw
+from mcu_core.testing.kernels import Draw, sample_operators
 from tests.support.thumb import (
     check,
     for_speed_and_size,
@@ -70,3 +72,39 @@ def test_pools_and_transposes(target, optimize):
         transpose((300, 300), (1, 0)),
     ]
     assert check(ops, target, optimize).checked == len(ops)
+
+
+@for_speed_and_size
+def test_long_and_unaligned_copies(optimize):
+    draw, ops = Draw(3), []
+    for dtype in ("int8", "int16"):
+        x = draw.tensor((3, 5, 1500), dtype)
+        moves = [
+            (ir.Slice, (2, 3, 1301), {"starts": (1, 4, 3), "steps": (1, -2, 1)}),
+            (ir.Slice, (3, 2, 1400), {"starts": (0, 1, 8), "steps": (1, 3, 1)}),
+            (ir.Slice, (3, 5, 700), {"starts": (0, 0, 1499), "steps": (1, 1, -2)}),
+            (ir.Pad, (4, 7, 1544), {"before": (1, 0, 4), "after": (0, 2, 40), "value": -7}),
+        ]
+        for kind, shape, fields in moves:
+            ops.append(kind(name="op", inputs=(x,), outputs=(draw.like(x, shape),), **fields))
+        for inner in (1, 2):
+            values, picks = draw.tensor((3, 300, inner), dtype), draw.arrays.integers(0, 300, 43)
+            indices = replace(draw.tensor((43,), "int32"), data=picks.astype("int32"))
+            taken = draw.like(values, (3, 43, inner))
+            ops.append(ir.Gather(name="op", inputs=(values, indices), outputs=(taken,), axis=1))
+    assert check(ops, "cortex-m4", optimize).checked == len(ops)
+
+
+def test_layer_norm_at_the_ends_of_its_range():
+    """Equal inputs have only epsilon for their spread, so its root runs from 1 to 2**30."""
+    (op,) = sample_operators("layer_norm", 1)
+    ops = [replace(op, epsilon=epsilon) for epsilon in (1, 3, 4, 2**24, 2**32 - 1, 2**32, 2**60)]
+    assert check(ops, "cortex-m4").checked == len(ops)
+
+
+def test_products_of_the_lowest_int16():
+    """Their 2**30 cannot be doubled. The input patterns include the lowest value."""
+    x, y, z = (ir.Tensor(name, (9,), "int16") for name in "xyz")
+    scales = [ir.Rescale.of(2.0**-16 * factor) for factor in (1, 1.0000153, 1.3, 1.99999)]
+    fields = {"name": "op", "inputs": (x, y), "outputs": (z,), "clamp": z.limits}
+    assert check([ir.Mul(rescale=scale, **fields) for scale in scales], "cortex-m4").checked == 4

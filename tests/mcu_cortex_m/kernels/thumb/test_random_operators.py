@@ -21,7 +21,13 @@ KINDS = {
     "avg_pool": 0.8,
     "reduce_sum": 0.3,
     "reduce_max": 0.3,
-    "transpose": 0.1,
+    "transpose": 0.5,
+    "slice": 0.1,
+    "concat": 0.5,
+    "pad": 0.4,
+    "gather": 0,
+    "ring_read": 0.1,
+    "ring_push": 0.1,
 }
 
 
