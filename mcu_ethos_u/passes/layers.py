@@ -12,9 +12,7 @@ from mcu_core import ir
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.ir.grids import Grid, fill_undefined
 from mcu_core.ir.ops.wide import WideLinear
-
-# The NPU adds int16 in one operation if both are multiplied by whole numbers up to this.
-_ADD_UNIT = 2**14
+from mcu_ethos_u.tosa.adding import FIXED_FACTORS
 
 
 def grid_of(tensor: ir.Tensor) -> Grid:
@@ -157,16 +155,19 @@ class Layers:
                 for x in (left, right)
             )
         factors = np.array([left.scale, right.scale]) * gains
-        unit = np.abs(factors).max() / _ADD_UNIT
+        # Whole factors leave nothing to round. Equal ones must fit 16 bits.
+        shares = np.abs(factors) / np.abs(factors).max()
+        largest = FIXED_FACTORS["int16" if shares.min() > 1 - 2.0**-19 else left.dtype]
+        unit = np.abs(factors).max() / largest
         whole = np.sign(factors) * np.maximum(np.rint(np.abs(factors) / unit), 1)
         return self.emit(
             ir.Add,
             [left, right],
             np.broadcast_shapes(left.shape, right.shape),
             grid,
-            input_rescales=tuple(ir.Rescale.of(factor / (2 * _ADD_UNIT)) for factor in whole),
-            left_shift=15,
-            rescale=capped(unit / grid.scale, (left.reach + right.reach) * _ADD_UNIT),
+            input_rescales=tuple(ir.Rescale.of(factor / (2 * largest)) for factor in whole),
+            left_shift=largest.bit_length(),
+            rescale=capped(unit / grid.scale, (left.reach + right.reach) * largest),
             **clamp,
         )
 

@@ -14,9 +14,10 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.arrays import Array
 
-# U55 and U65 multiply both inputs by 16-bit integers, or else one by 2**19 and one by any factor.
-_LARGEST_WHOLE_FACTOR = 2**15 - 1
-_FIXED_FACTOR = 2**19
+# U55 and U65 multiply both inputs by the same 16-bit integer, or else one by a fixed factor and the
+# other by less. Vela accepts two different integers too, and then compiles them wrongly.
+_LARGEST_SHARED_FACTOR = 2**15 - 1
+FIXED_FACTORS = {"int8": 2**19, "int16": 2**14}
 _HEADROOM_BITS = 20
 # Changes to a 31-bit multiplier that are tried, nearest first.
 _NUDGES = (0, *(sign * 4**power for power in range(5) for sign in (1, -1)))
@@ -46,7 +47,13 @@ def _search(op: ir.Add) -> AddScaling | None:
     factors = [float(x.factor[0]) * 2**op.left_shift for x in op.input_rescales]
     if max(factors) <= 0 or 0 in factors:
         return None
-    if all(x.is_integer() and abs(x) <= _LARGEST_WHOLE_FACTOR for x in factors):
+    smaller, larger = sorted(map(abs, factors))
+    fits = (
+        larger <= _LARGEST_SHARED_FACTOR
+        if smaller == larger
+        else larger == FIXED_FACTORS[left.dtype]
+    )
+    if fits and smaller.is_integer():
         return AddScaling((ir.Rescale.of(factors[0]), ir.Rescale.of(factors[1])), op.rescale)
     if left.dtype != "int8":
         return None
@@ -58,7 +65,7 @@ def _search(op: ir.Add) -> AddScaling | None:
 
 def _candidates(factors: list[float], output: ir.Rescale) -> Iterator[AddScaling]:
     sizes = [abs(factor) for factor in factors]
-    if max(sizes) != _FIXED_FACTOR or min(sizes) < 2.0**-10:
+    if max(sizes) != FIXED_FACTORS["int8"] or min(sizes) < 2.0**-10:
         return
     if sizes[0] == sizes[1]:
         if output.shift[0] <= 25:

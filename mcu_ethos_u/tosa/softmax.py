@@ -36,8 +36,12 @@ def _exponentials(b: Builder, op: ir.Softmax, rows: Value) -> Value:
             byte_lookup(b, index, "int8", part.astype(np.int8))
             for part in (values >> 8, (values & 255) - 128)
         )
-        terms = [b.rescale(upper, 1 << 30, 22, "int32"), centred(b, lower, -128)]
-        return b.convert(b.op("ADD", terms), "int16")
+        # 256 * upper + lower, with the factor 2**19 that an add on U55 needs.
+        terms = [
+            b.rescale(upper, 1 << 30, 11, "int32"),
+            b.rescale(lower, 1 << 30, 19, "int32", (-128, 0)),
+        ]
+        return b.rescale(b.op("ADD", terms), 1 << 30, 41, "int16")
 
     high, low = looked_up(table >> 16), looked_up((table & 0xFFFF) - 2**15)
     # high * 2**16 + low + 2**15, from products that fit int16 factors.

@@ -38,6 +38,15 @@ def test_an_output_that_is_also_transposed_back(npu):
     assert_matches(build(there_and_back), npu)
 
 
+@pytest.mark.xfail(raises=AssertionError, reason="Vela replaces the larger factor by 2**19")
+def test_add_with_two_different_whole_factors():
+    def add(g):
+        terms = [g.rescale(g.input((1, 4, 4, 8)), factor, "int32") for factor in (4.0, 1.0)]
+        return g.rescale(g.op("ADD", terms), 0.2)
+
+    assert_matches(build(add), "ethos-u55-128")
+
+
 def sliced(g, *leading):
     """The last four of seven channels."""
     start, shape = [0] * len(leading) + [3], (*leading, 4)
