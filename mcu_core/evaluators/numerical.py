@@ -1,4 +1,4 @@
-"""Elementwise error against the float model."""
+"""Elementwise error against the float model, or against the integer reference if there is none."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mcu_core.base.arrays import Array
+from mcu_core.evaluators.trial import Trial, baseline_note
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.metrics import ErrorSums
 from mcu_core.results.thresholds import Thresholds
+from mcu_core.runtime.execution import promised_equal
 from mcu_core.runtime.saturation import saturated_share
 from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
-    from mcu_core.evaluators.trial import Trial
     from mcu_core.runtime.build import Build
 
 
@@ -69,10 +70,16 @@ class Numerical(Evaluator):
             for name, error in errors.items():
                 error.add(seen.actual[name], seen.expected[name])
         outputs = {name: error.figures() for name, error in errors.items()}
-        return Evaluation(
-            self.name,
-            {"samples": len(data.dataset), "outputs": outputs},
-            {name: headline(figures) for name, figures in outputs.items()},
-            tuple(f"{name}: {miss}" for name in outputs for miss in options.missed(outputs[name])),
-            data.simulator,
-        )
+        summary = {name: headline(figures) for name, figures in outputs.items()}
+        failures = [f"{name}: {miss}" for name in outputs for miss in options.missed(outputs[name])]
+        if data.baseline == "reference":
+            summary["compared with"] = baseline_note(data.simulator)
+            # Against the reference, one differing value is a fault, whatever the marks allow.
+            exact = len(promised_equal(build, [data.simulator, "reference"])) == 2
+            differing = [name for name in outputs if outputs[name]["max_absolute_error"]]
+            if exact:
+                failures = [
+                    f"{name}: {data.simulator} differs from reference" for name in differing
+                ]
+        figures = {"samples": len(data.dataset), "compared_with": data.baseline, "outputs": outputs}
+        return Evaluation(self.name, figures, summary, tuple(failures), data.simulator)

@@ -12,12 +12,12 @@ from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError, unknown_name
 from mcu_core.base.options import option
 from mcu_core.data.fitting import batch_size
+from mcu_core.evaluators.trial import Trial, baseline_note
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.comparisons import top_indices
 from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
-    from mcu_core.evaluators.trial import Trial
     from mcu_core.runtime.build import Build
 
 _MAX_CLASSES = 5000
@@ -86,14 +86,14 @@ class TopKAccuracy(Evaluator):
                 f"There are {len(data.dataset.classes)} class folders, and the model scores "
                 f"{classes} classes. Give a folder for each class, even an empty one."
             )
-        floating, target, agreed, total = _Tally(classes), _Tally(classes), 0, 0
+        baseline, target, agreed, total = _Tally(classes), _Tally(classes), 0, 0
         for seen in data:
             truth = np.asarray(seen.sample.labels, np.int64)
-            guesses = floating.add(seen.expected[spec.name], truth)
+            guesses = baseline.add(seen.expected[spec.name], truth)
             agreed += int((guesses == target.add(seen.actual[spec.name], truth)).sum())
             total += len(truth)
-        sides = {"float": floating.figures(), "target": target.figures()}
-        top1, drop = sides["target"]["top1"], sides["float"]["top1"] - sides["target"]["top1"]
+        sides = {data.baseline: baseline.figures(), "target": target.figures()}
+        top1, drop = sides["target"]["top1"], sides[data.baseline]["top1"] - sides["target"]["top1"]
         failures = []
         if options.min_top1 is not None and top1 < options.min_top1:
             failures.append(f"top-1 is {top1:.4f}, below min_top1={options.min_top1:g}")
@@ -101,5 +101,7 @@ class TopKAccuracy(Evaluator):
             failures.append(f"top-1 fell by {drop:.4f}, more than max_drop={options.max_drop:g}")
         summary = {k: f"top-1 {v['top1']:.1%}, top-5 {v['top5']:.1%}" for k, v in sides.items()}
         summary["same class"] = f"{agreed} of {total}"
+        if data.baseline == "reference":
+            summary["compared with"] = baseline_note(data.simulator)
         figures = {"samples": total, "agreement": agreed / total, "classes": data.dataset.classes}
         return Evaluation(self.name, figures | sides, summary, tuple(failures), data.simulator)

@@ -1,4 +1,4 @@
-"""The data of one evaluation, and its outputs on the float model and on the simulator."""
+"""The data of one evaluation, and its outputs on the simulator and on what it is compared with."""
 
 import tempfile
 import weakref
@@ -17,12 +17,23 @@ from mcu_core.runtime.build import Build
 from mcu_core.runtime.execution import run_samples
 
 
+def baseline_of(build: Build) -> str:
+    """What a build is compared with: "float", or "reference" if it has no float model."""
+    return "float" if build.artifact("float-graph") else "reference"
+
+
+def baseline_note(simulator: str) -> str:
+    """Says what a build with no float model was compared with."""
+    itself = ", which is also what ran: name another simulator" if simulator == "reference" else ""
+    return f"the integer reference, as the build has no float model{itself}"
+
+
 @dataclass(frozen=True)
 class Observation:
     """One sample, and its outputs by name."""
 
     sample: Sample
-    expected: dict[str, Array]  # the float model's
+    expected: dict[str, Array]  # the float model's, or else the integer reference's
     actual: dict[str, Array]  # the simulator's
 
 
@@ -43,6 +54,10 @@ class Trial:
         return self.build.choose_simulator(self.simulator_name, self.simulator_options)
 
     @property
+    def baseline(self) -> str:
+        return baseline_of(self.build)
+
+    @property
     def dataset(self) -> Dataset:
         if self.samples is None:
             raise DataError("This evaluator needs samples. Pass them with --data.")
@@ -50,7 +65,7 @@ class Trial:
 
     @cached_property
     def _spool(self) -> IO[bytes]:
-        expected = run_samples(self.build, self.dataset, "float")
+        expected = run_samples(self.build, self.dataset, self.baseline)
         actual = run_samples(
             self.build,
             self.dataset,

@@ -15,6 +15,14 @@ V = TypeVar("V")
 R = TypeVar("R", bound=Callable[..., Any])
 
 MAX_TENSOR_VALUES = 1 << 24
+COMPARISONS = {
+    "EQUAL": "eq",
+    "NOT_EQUAL": "ne",
+    "LESS": "lt",
+    "LESS_EQUAL": "le",
+    "GREATER": "gt",
+    "GREATER_EQUAL": "ge",
+}
 
 # Takes a `Mover` or `Target`, and a `Call`. Returns a value, or a list with one for each output.
 Rule: TypeAlias = Callable[[Any, "Call"], Any]

@@ -1,13 +1,15 @@
 """Works out operators whose inputs are all constant, such as the arithmetic on shapes."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mcu_core.base.arrays import Array, Shape
-from mcu_core.frontend.importers.tflite.call import Call, Mover, Rules, checked_shape
+from mcu_core.frontend.importers.tflite.call import COMPARISONS, Call, Mover, Rules, checked_shape
 from mcu_core.frontend.importers.tflite.model import FileTensor
+from mcu_core.frontend.importers.tflite.movement import choice_shape
 from mcu_core.frontend.importers.tflite.windows import activation_limits, reduced_axes
 
 # For inputs that are not quantized, and for dequantizing.
@@ -22,12 +24,7 @@ _BINARY: dict[str, Callable[[Array, Array], Any]] = {
     "FLOOR_MOD": np.mod,
     "MINIMUM": np.minimum,
     "MAXIMUM": np.maximum,
-    "EQUAL": np.equal,
-    "NOT_EQUAL": np.not_equal,
-    "LESS": np.less,
-    "LESS_EQUAL": np.less_equal,
-    "GREATER": np.greater,
-    "GREATER_EQUAL": np.greater_equal,
+    **{kind: getattr(operator, name) for kind, name in COMPARISONS.items()},
     "LOGICAL_AND": np.logical_and,
     "LOGICAL_OR": np.logical_or,
 }
@@ -94,9 +91,7 @@ def _reduction(b: Constants, call: Call) -> Array:
 def _select(b: Constants, call: Call) -> Array:
     checked_shape(np.broadcast_shapes(*(x.shape for x in call.values)))
     condition, left, right = call.values
-    if call.kind == "SELECT":  # a condition with one axis chooses whole rows
-        condition = condition.reshape(condition.shape + (1,) * (left.ndim - condition.ndim))
-    return np.where(condition, left, right)
+    return np.where(condition.reshape(choice_shape(call, condition.shape, left.shape)), left, right)
 
 
 @rules.on("RANGE")

@@ -9,7 +9,9 @@ import numpy as np
 
 from mcu_core.base.arrays import Array, Shape
 
-QUANTIZED_TYPES = ("int8", "uint8", "int16", "int32", "int64")
+# The one custom operator that is supported.
+DETECTION = "TFLite_Detection_PostProcess"
+_QUANTIZED_TYPES = ("int8", "uint8", "int16", "int32", "int64")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +43,13 @@ class FileTensor:
 
     @property
     def is_quantized(self) -> bool:
-        return self.dtype in QUANTIZED_TYPES and self.scales.size > 0 and bool(self.scales.any())
+        return self.dtype in _QUANTIZED_TYPES and self.scales.size > 0 and bool(self.scales.any())
 
     @property
-    def scale(self) -> np.float32:
-        """The scale of a tensor that has one. It is float32, so that products round as in C."""
+    def scale(self) -> float:
         if not self.is_quantized or self.scales.size != 1 or not 0 < self.scales[0] < np.inf:
             raise ValueError(f"'{self.name}' needs one positive scale")
-        return np.float32(self.scales[0])
+        return float(self.scales[0])
 
     @property
     def zero_point(self) -> int:

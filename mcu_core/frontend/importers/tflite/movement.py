@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mcu_core.base.arrays import Array
+from mcu_core.base.arrays import Array, Shape
 from mcu_core.frontend.importers.tflite.call import (
     Call,
     Mover,
@@ -29,6 +29,11 @@ def cut(b: Mover[V], x: V, axis: int, indices: range) -> V:
 
 def with_rank(b: Mover[V], x: V, rank: int) -> V:
     return b.reshape(x, (1,) * (rank - len(b.shape(x))) + b.shape(x))
+
+
+def choice_shape(call: Call, condition: Shape, values: Shape) -> Shape:
+    """The shape with which a condition broadcasts. In SELECT, one with one axis chooses rows."""
+    return condition + (1,) * (len(values) - len(condition)) * (call.kind == "SELECT")
 
 
 def _regroup(b: Mover[V], x: V, split: Sequence[int], order: Sequence[int], shape: Any) -> V:

@@ -37,7 +37,7 @@ class TfliteImporter(Importer):
             try:
                 return integer_graph(model, request)
             except NeedsFloatError as error:
-                if any(tensor.is_quantized for tensor in (*main.inputs, *main.outputs)):
+                if any(tensor.is_quantized for tensor in main.outputs):
                     raise
                 warn(
                     f"{model.name} computes {error.operators} in float, between integer layers. "

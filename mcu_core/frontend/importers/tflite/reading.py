@@ -15,9 +15,13 @@ from flatbuffers import flexbuffers
 from mcu_core.base import limits
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import ModelError
-from mcu_core.frontend.importers.tflite.model import FileModel, FileTensor, Node, Subgraph
-
-DETECTION = "TFLite_Detection_PostProcess"
+from mcu_core.frontend.importers.tflite.model import (
+    DETECTION,
+    FileModel,
+    FileTensor,
+    Node,
+    Subgraph,
+)
 
 _MAX_RANK = 8
 _MAX_NAME = 2000

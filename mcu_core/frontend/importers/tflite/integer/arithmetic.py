@@ -1,8 +1,4 @@
-"""Elementwise operators with two inputs.
-
-TFLite Micro works out some multipliers in float32 and some in float64. A `FileTensor`'s scale is
-a float32 and an `ir.Tensor`'s a Python float, so each rule takes the one that rounds the same.
-"""
+"""Elementwise operators with two inputs."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,13 +25,13 @@ def _binary(b: IntegerBuilder, call: Call, kind: type[ir.Op], **fields: Any) -> 
     return b.emit(kind, inputs, shape, grid_of(call.output), clamp=fused_clamp(call), **fields)
 
 
-def _scales(call: Call) -> tuple[np.float32, np.float32, np.float32]:
+def _scales(call: Call) -> tuple[float, float, float]:
     tensors = (call.tensor(0), call.tensor(1), call.output)
-    left, right, output = (np.float32(checked_grid(tensor).scale) for tensor in tensors)
+    left, right, output = (checked_grid(tensor).scale for tensor in tensors)
     return left, right, output
 
 
-def _sum_fields(call: Call, left: Any, right: Any, output: Any) -> dict[str, Any]:
+def _sum_fields(call: Call, left: float, right: float, output: float) -> dict[str, Any]:
     shift, common = 20 if call.output.dtype == "int8" else 15, 2 * max(left, right)
     return {
         "input_rescales": (ir.Rescale.of(left / common), ir.Rescale.of(right / common)),
@@ -46,7 +42,7 @@ def _sum_fields(call: Call, left: Any, right: Any, output: Any) -> dict[str, Any
 
 @rules.on("ADD")
 def _add(b: IntegerBuilder, call: Call) -> ir.Tensor:
-    return _binary(b, call, ir.Add, **_sum_fields(call, *map(float, _scales(call))))
+    return _binary(b, call, ir.Add, **_sum_fields(call, *_scales(call)))
 
 
 @rules.on("SUB")
@@ -73,7 +69,7 @@ def _sub(b: IntegerBuilder, call: Call) -> ir.Tensor:
 
 @rules.on("SQUARED_DIFFERENCE")
 def _squared_difference(b: IntegerBuilder, call: Call) -> ir.Tensor:
-    left, right, output = map(float, _scales(call))
+    left, right, output = _scales(call)
     shift, common = 7 if call.output.dtype == "int8" else 0, 2 * max(left, right)
     fields = {"left_shift": shift, "rescale": ir.Rescale.of(common**2 / (4**shift * output))}
     return _binary(b, call, Difference, squared=True, **_sum_fields(call, left, right, 1) | fields)
@@ -81,7 +77,7 @@ def _squared_difference(b: IntegerBuilder, call: Call) -> ir.Tensor:
 
 @rules.on("MUL")
 def _mul(b: IntegerBuilder, call: Call) -> ir.Tensor:
-    left, right, output = map(float, _scales(call))
+    left, right, output = _scales(call)
     return _binary(b, call, ir.Mul, rescale=ir.Rescale.of(left * right / output))
 
 

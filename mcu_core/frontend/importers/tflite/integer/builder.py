@@ -39,7 +39,7 @@ def grid_of(tensor: FileTensor | ir.Tensor) -> Grid:
         raise FloatOperatorError(IN_FLOAT)
     dtype = _STORAGE.get(tensor.dtype, tensor.dtype)
     require(dtype in ("int8", "uint8", "int16", "int32"), f"'{tensor.name}' is {dtype}")
-    grid = Grid(float(tensor.scale) if tensor.is_quantized else 1.0, tensor.zero_point, dtype)
+    grid = Grid(tensor.scale if tensor.is_quantized else 1.0, tensor.zero_point, dtype)
     if not grid.limits[0] <= grid.zero_point <= grid.limits[1]:
         raise ValueError(f"the zero point of '{tensor.name}' does not fit its type")
     return grid

@@ -91,9 +91,9 @@ def _rescaled(
 
 @rules.on("QUANTIZE")
 def _quantize(b: IntegerBuilder, call: Call) -> ir.Tensor | Array:
-    grid = replace(grid_of(call.output), scale=float(call.output.scale))
+    grid = replace(grid_of(call.output), scale=call.output.scale)
     if not call.tensor(0).is_float:
-        x, factor = b.operand(call, 0), float(call.tensor(0).scale) / grid.scale
+        x, factor = b.operand(call, 0), call.tensor(0).scale / grid.scale
         return x if grid_of(x) == grid else _rescaled(b, x, grid, factor, grid.limits)
     if call.is_constant(0):
         return quantize(call.constant(0), grid.scale, grid.zero_point, grid.dtype, halves_away=True)
@@ -113,8 +113,7 @@ def _relu(b: IntegerBuilder, call: Call) -> ir.Tensor:
     x = activation(b, call, 0)
     # TFLite Micro's RELU6 clamps the stored values, and ignores the output's quantization.
     grid = grid_of(x if call.kind == "RELU6" else call.output)
-    factor = float(np.float32(x.scale) / np.float32(grid.scale))
-    return _rescaled(b, x, grid, factor, stored_limits(grid, RELU_LIMITS[call.kind]))
+    return _rescaled(b, x, grid, x.scale / grid.scale, stored_limits(grid, RELU_LIMITS[call.kind]))
 
 
 def _two_slopes(
@@ -132,8 +131,8 @@ def _two_slopes(
 
 @rules.on("LEAKY_RELU")
 def _leaky_relu(b: IntegerBuilder, call: Call) -> ir.Tensor:
-    x, before, after = activation(b, call, 0), call.tensor(0).scale, call.output.scale
-    slope, identity = float(before * np.float32(call["alpha"]) / after), float(before / after)
+    x, after = activation(b, call, 0), call.output.scale
+    slope, identity = x.scale * call["alpha"] / after, x.scale / after
     values = all_values(x)
     below = ir.Rescale.of(abs(slope)).apply(values) * (-1 if slope < 0 else 1)
     exact = np.where(values < 0, below, ir.Rescale.of(identity).apply(values))
@@ -142,7 +141,7 @@ def _leaky_relu(b: IntegerBuilder, call: Call) -> ir.Tensor:
 
 @rules.on("ABS")
 def _abs(b: IntegerBuilder, call: Call) -> ir.Tensor:
-    x, factor = activation(b, call, 0), float(call.tensor(0).scale / call.output.scale)
+    x, factor = activation(b, call, 0), call.tensor(0).scale / call.output.scale
     exact = ir.Rescale.of(factor).apply(np.abs(all_values(x)))
     return _two_slopes(b, x, grid_of(call.output), (-factor, factor), exact)
 
@@ -194,8 +193,8 @@ def _wide_sigmoid_scaling(scale: float, tanh: bool) -> tuple[int, int]:
 def _hard_swish(b: IntegerBuilder, call: Call) -> ir.Tensor:
     """TFLite's kernel works in 16 bits, on the input times 128."""
     x, grid = activation(b, call, 0, "int8"), grid_of(call.output)
-    fine = call.tensor(0).scale / np.float32(128)
-    to_output, to_gate = (ir.Rescale.of(fine / np.float32(to)) for to in (grid.scale, 3 / 32768))
+    fine = x.scale / 128
+    to_output, to_gate = (ir.Rescale.of(fine / to) for to in (grid.scale, 3 / 32768))
     require(to_output.shift[0] <= 0, "its output's scale is too fine")
     gate_shift = int(to_gate.shift[0])
 
@@ -215,7 +214,7 @@ def _hard_swish(b: IntegerBuilder, call: Call) -> ir.Tensor:
 def _rsqrt(b: IntegerBuilder, call: Call) -> ir.Tensor:
     """Values below zero, on which TFLite Micro stops with an error, count as zero."""
     x, grid = activation(b, call, 0, "int8"), grid_of(call.output)
-    rescale = ir.Rescale.of(1 / float(np.sqrt(call.tensor(0).scale) * call.output.scale))
+    rescale = ir.Rescale.of(1 / (math.sqrt(x.scale) * grid.scale))
 
     def function(values: Array) -> Array:
         root, bits = q31.inverse_root(np.maximum(values, 1))
@@ -241,5 +240,5 @@ def _tabulated(b: IntegerBuilder, call: Call) -> ir.Tensor:
         "GELU": lambda v: _gelu(v, call["approximate"]),
     }
     results = _single(functions[call.kind](_curve(b, x).astype(np.float64)))
-    steps = round_half_away(fill_undefined(results) * (1 / call.output.scale))
+    steps = round_half_away(fill_undefined(results) * (1 / np.float32(grid.scale)))
     return lookup(b, x, grid, lambda _: steps + grid.zero_point)

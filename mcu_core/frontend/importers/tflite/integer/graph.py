@@ -13,24 +13,29 @@ from mcu_core.frontend.importers.tflite.call import Call, FloatOperatorError, Ru
 from mcu_core.frontend.importers.tflite.integer import (
     arithmetic,
     functions,
+    logic,
     pooling,
     recurrent,
     weighted,
 )
 from mcu_core.frontend.importers.tflite.integer.builder import IN_FLOAT, IntegerBuilder, grid_of
-from mcu_core.frontend.importers.tflite.model import FileModel, Node
+from mcu_core.frontend.importers.tflite.integer.detection import IntegerDetector
+from mcu_core.frontend.importers.tflite.model import DETECTION, FileModel, Node
 from mcu_core.frontend.importers.tflite.walking import NeedsFloatError, Walker
 from mcu_core.model.memory_format import TensorSpec, quantize
 from mcu_core.stages.importer import ImportRequest
 
-_RULES = arithmetic.rules | functions.rules | pooling.rules | recurrent.rules | weighted.rules
+_RULES = arithmetic.rules | functions.rules | logic.rules | pooling.rules | recurrent.rules
+_RULES |= weighted.rules | {DETECTION: lambda b, call: IntegerDetector(b, call).outputs()}
 # These take the integers that hold a float tensor as they are.
-_ON_HELD_FLOATS = ("QUANTIZE", "DEQUANTIZE", "ARG_MAX", "ARG_MIN")
+_ON_HELD_FLOATS = ("QUANTIZE", "DEQUANTIZE", "ARG_MAX", "ARG_MIN", DETECTION)
 
 
 def _apply(b: IntegerBuilder, call: Call) -> object:
     if call.output.is_float and call.kind in functions.FLOAT_FUNCTIONS:
         return functions.float_function(b, call)
+    if call.kind in logic.PLAIN_FUNCTIONS and not call.output.is_quantized:
+        return logic.plain_arithmetic(b, call)
     return _RULES[call.kind](b, call)
 
 
@@ -52,9 +57,9 @@ def integer_graph(model: FileModel, request: ImportRequest) -> ir.Graph:
     try:
         inputs = {port.name: b.source(port.name, port.tensor, port.shape) for port in free}
         results = walker.run([inputs.get(port.name, port.fixed) for port in input_ports])
-        b.start_layer("output")
+        b.start_layer(output_ports[0].name)
         outputs = [_output(b, *pair) for pair in zip(output_ports, results, strict=True)]
-        b.start_layer("state")
+        b.start_layer(f"{output_ports[0].name}/state")
         states = [ir.State(read, _next(b, read, x), b.initial[read]) for read, x in walker.states]
         b.name_operators()
     except FloatOperatorError:

@@ -77,7 +77,7 @@ def _svdf(b: IntegerBuilder, call: Call) -> ir.Tensor:
         time_weights=times,
         bias=call.constant(3) if call.has(3) else np.zeros(units, np.int32),
         to_state=ir.Rescale.of(source * features / stored),
-        rescale=ir.Rescale.of(stored * weights / call.output.scale),
+        rescale=ir.Rescale.of(stored * weights / grid.scale),
     )
     call.assign(4, memory)
     return output

@@ -35,15 +35,14 @@ def int8_weights(call: Call, index: int) -> Array:
 
 
 def product_rescale(left: FileTensor, right: FileTensor, output_scale: float) -> ir.Rescale:
-    """With one scale for all weights, TFLite multiplies the two scales in float32."""
-    return ir.Rescale.of(float(left.scale * right.scale) / output_scale)
+    return ir.Rescale.of(left.scale * right.scale / output_scale)
 
 
 def _channel_rescale(call: Call, x: ir.Tensor, channels: int) -> ir.Rescale:
     scales = call.tensor(1).scales.astype(np.float64)
     if scales.size not in (1, channels) or not (scales >= 0).all():
         raise ValueError("its weights need one scale, or one for each output channel")
-    return ir.Rescale.of(x.scale * scales / float(call.output.scale))
+    return ir.Rescale.of(x.scale * scales / call.output.scale)
 
 
 def _bias(call: Call, index: int, channels: int) -> Array:
@@ -132,7 +131,7 @@ def _fully_connected(b: IntegerBuilder, call: Call) -> ir.Tensor:
         fields: dict[str, Any] = {"weights": int8_weights(call, 1)}
     else:
         x, weights = _without_zero_point(b, call, x)
-        rescale = product_rescale(call.tensor(0), declared, float(call.output.scale))
+        rescale = product_rescale(call.tensor(0), declared, call.output.scale)
         fields = {"weights": weights, "rescale": rescale}
     return b.reshape(_layer(b, call, ir.Linear, x, (*rows[:-1], filters[0]), **fields), shape)
 
