@@ -147,6 +147,6 @@ def test_ethos_u_reports_layers_and_partition_outputs():
     inner = next(row for row in result.rows if "middle" in row.modules)
     assert 0 < inner.distance < 0.05
     assert "does not show" in inner.reason
-    partition = result.rows[-2]
+    partition = result.rows[-1]
     assert (partition.kernel_mismatches, partition.dtype) == (0, "int8")
     assert 0 < partition.distance < 0.05
