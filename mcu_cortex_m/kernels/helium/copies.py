@@ -1,13 +1,7 @@
 """One strided copy or fill as a function. Long runs move as vectors, and short ones as lanes."""
 
-import math
-from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
-import numpy as np
-
-from mcu_core.ir.analysis import overlap
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.stages.kernels import KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function
@@ -21,6 +15,7 @@ from mcu_cortex_m.kernels.helium.vectors import (
     splat,
     strided_loop,
 )
+from mcu_cortex_m.kernels.strided import Copy
 
 MOST_AXES = 8
 _LETTERS = {1: "b", 2: "h", 4: "w"}
@@ -28,99 +23,65 @@ _LETTERS = {1: "b", 2: "h", 4: "w"}
 _FEWEST_LANES = 4
 
 
-@dataclass(frozen=True)
-class Copy:
-    """Moves `run` bytes at each place of `axes`, whose steps are the source's and the target's.
+def copy_function(piece: Copy, context: KernelContext) -> Function:
+    """It takes pointers to the first bytes. It may read up to a vector past a run."""
+    asm = Assembly("const void *source", "void *target")
+    source, target = (Pointer(asm, f"r{side}", piece.alignment(side)) for side in range(2))
+    if piece.fill is not None:
+        splat(asm, "q2", piece.fill, 16)
+    in_lanes = piece.run in _LETTERS and min(map(piece.alignment, (0, 1))) >= piece.run
+    if in_lanes and piece.axes and piece.axes[-1][0] >= _FEWEST_LANES:
+        _as_lanes(piece, source, target)
+    else:
+        _as_vectors(piece, source, target, 1 if context.optimize == "size" else 4)
+    verb = "copy" if piece.fill is None else "fill"
+    counts = " x ".join(str(count) for count, _ in (*piece.axes, (piece.run, ())))
+    return asm.finish(f"{context.prefix}helium_{verb}", f"{verb}: {counts} bytes")
 
-    Everything is in bytes. With a `fill`, there is no source: that is a halfword to repeat.
-    """
 
-    axes: tuple[LoopAxis, ...]
-    run: int
-    source_start: int = 0
-    target_start: int = 0
-    fill: int | None = None
-
-    @staticmethod
-    def of(axes: Sequence[LoopAxis], itemsize: int, source: int = 0, target: int = 0) -> "Copy":
-        """From axes and starts in elements."""
-        scaled = [(count, (a * itemsize, b * itemsize)) for count, (a, b) in axes]
-        run = itemsize
-        if scaled and scaled[-1][1] == (itemsize, itemsize):
-            run *= scaled.pop()[0]
-        return Copy(tuple(scaled), run, source * itemsize, target * itemsize)
-
-    def alignment(self, side: int) -> int:
-        """Of the source (0) or the target (1). Tensors start on a word."""
-        start = (self.source_start, self.target_start)[side]
-        return math.gcd(4, start, *(steps[side] for _, steps in self.axes))
-
-    def lead(self) -> int:
-        """How far below the source the target must start, where they overlap."""
-        reads, writes = np.array(self.source_start), np.array(self.target_start)
-        for count, (read_step, write_step) in self.axes:
-            reads = np.add.outer(reads, np.arange(count) * read_step)
-            writes = np.add.outer(writes, np.arange(count) * write_step)
-        within_runs = int((writes - reads).max()) if self.run > 1 else 0
-        return max(overlap.lead(reads, writes + self.run, buffered=True), within_runs)
-
-    def function(self, context: KernelContext) -> Function:
-        """It takes pointers to the first bytes. It may read up to a vector past a run."""
-        asm = Assembly("const void *source", "void *target")
-        source, target = (Pointer(asm, f"r{side}", self.alignment(side)) for side in range(2))
-        if self.fill is not None:
-            splat(asm, "q2", self.fill, 16)
-        in_lanes = self.run in _LETTERS and min(map(self.alignment, (0, 1))) >= self.run
-        if in_lanes and self.axes and self.axes[-1][0] >= _FEWEST_LANES:
-            self._as_lanes(source, target)
+def _as_lanes(piece: Copy, source: Pointer, target: Pointer) -> None:
+    """Each run is a lane of a gather or a scatter, or of a plain access where runs adjoin."""
+    asm, (count, steps), lanes = source.asm, piece.axes[-1], lanes_along(piece.axes[-1], piece.run)
+    bits, letter = 128 // lanes, _LETTERS[piece.run]
+    strided = [step != piece.run for step in steps]
+    asm("mov r2, #0", f"vidup.u{bits} q0, r2, #1")
+    for offsets, step, needed in zip(("q3", "q1"), steps, strided, strict=True):
+        if needed:
+            asm.constant("r2", step)
+            asm(f"vmul.i{bits} {offsets}, q0, r2")
+    walk = [(source, 0, lanes * steps[0]), (target, 0, lanes * steps[1])]
+    with nested_loops(piece.axes[:-1], [source, target]), lane_loop(asm, count, lanes, walk):
+        if piece.fill is None and strided[0]:
+            asm(f"vldr{letter}.u{bits} q2, [r0, q3]")
+        elif piece.fill is None:
+            source.load("q2", 0, f"{letter}.u{bits}")
+        if strided[1]:
+            asm(f"vstr{letter}.{bits} q2, [r1, q1]")
         else:
-            self._as_vectors(source, target, 1 if context.optimize == "size" else 4)
-        verb = "copy" if self.fill is None else "fill"
-        counts = " x ".join(str(count) for count, _ in (*self.axes, (self.run, ())))
-        return asm.finish(f"{context.prefix}helium_{verb}", f"{verb}: {counts} bytes")
+            target.store("q2", 0, f"{letter}.{bits}")
 
-    def _as_lanes(self, source: Pointer, target: Pointer) -> None:
-        """Each run is a lane of a gather or a scatter, or of a plain access where runs adjoin."""
-        asm, (count, steps), lanes = source.asm, self.axes[-1], lanes_along(self.axes[-1], self.run)
-        bits, letter = 128 // lanes, _LETTERS[self.run]
-        strided = [step != self.run for step in steps]
-        asm("mov r2, #0", f"vidup.u{bits} q0, r2, #1")
-        for offsets, step, needed in zip(("q3", "q1"), steps, strided, strict=True):
-            if needed:
-                asm.constant("r2", step)
-                asm(f"vmul.i{bits} {offsets}, q0, r2")
-        walk = [(source, 0, lanes * steps[0]), (target, 0, lanes * steps[1])]
-        with nested_loops(self.axes[:-1], [source, target]), lane_loop(asm, count, lanes, walk):
-            if self.fill is None and strided[0]:
-                asm(f"vldr{letter}.u{bits} q2, [r0, q3]")
-            elif self.fill is None:
-                source.load("q2", 0, f"{letter}.u{bits}")
-            if strided[1]:
-                asm(f"vstr{letter}.{bits} q2, [r1, q1]")
-            else:
-                target.store("q2", 0, f"{letter}.{bits}")
 
-    def _as_vectors(self, source: Pointer, target: Pointer, unroll: int) -> None:
-        asm, rest = source.asm, self.run % VECTOR_BYTES
-        whole, value = self.run - rest, "q0" if self.fill is None else "q2"
-        # A narrowing store writes exactly four or eight bytes, if they come from wider lanes.
-        narrow = {4: "32", 8: "16"}.get(rest) if self.fill is None else None
-        if rest and not narrow:
-            mask_lanes(asm, rest, 8)
+def _as_vectors(piece: Copy, source: Pointer, target: Pointer, unroll: int) -> None:
+    asm, rest = source.asm, piece.run % VECTOR_BYTES
+    whole, value = piece.run - rest, "q0" if piece.fill is None else "q2"
+    # A narrowing store writes exactly four or eight bytes, if they come from wider lanes.
+    narrow = {4: "32", 8: "16"}.get(rest) if piece.fill is None else None
+    if rest and not narrow:
+        mask_lanes(asm, rest, 8)
 
-        def one_run() -> None:
-            copy((source, 0) if self.fill is None else value, target, 0, whole, 2 * unroll)
-            if rest and self.fill is None:
-                source.load(value, whole, f"b.u{narrow}" if narrow else "")
-            if rest:
-                target.store(value, whole, f"b.{narrow or 8}", masked=not narrow)
+    def one_run() -> None:
+        copy((source, 0) if piece.fill is None else value, target, 0, whole, 2 * unroll)
+        if rest and piece.fill is None:
+            source.load(value, whole, f"b.u{narrow}" if narrow else "")
+        if rest:
+            target.store(value, whole, f"b.{narrow or 8}", masked=not narrow)
 
-        count, steps = self.axes[-1] if self.axes else (1, (0, 0))
-        walk = [(source, 0, steps[0]), (target, 0, steps[1])]
-        is_short = whole <= 4 * unroll * VECTOR_BYTES
-        inner = strided_loop(asm, count, walk, inner=is_short) if count > 1 else nullcontext()
-        with nested_loops(self.axes[:-1], [source, target]), inner:
-            one_run()
+    count, steps = piece.axes[-1] if piece.axes else (1, (0, 0))
+    walk = [(source, 0, steps[0]), (target, 0, steps[1])]
+    is_short = whole <= 4 * unroll * VECTOR_BYTES
+    inner = strided_loop(asm, count, walk, inner=is_short) if count > 1 else nullcontext()
+    with nested_loops(piece.axes[:-1], [source, target]), inner:
+        one_run()
 
 
 def lanes_along(axis: LoopAxis, run: int) -> int:

@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from mcu_core.ir import Concat, Gather, Op, Pad, Slice, Tensor, Transpose
-from mcu_core.ir.analysis.strides import LoopAxis, merged_axes, strides_of
+from mcu_core.ir import Concat, Gather, Op, Pad, Slice, Transpose
+from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.ir.ops.ring import RingOp
 from mcu_core.operators.ring import ring_statements
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, kernel_of
-from mcu_cortex_m.kernels.helium.copies import MOST_AXES, Copy, lanes_along
+from mcu_cortex_m.kernels.helium.copies import MOST_AXES, copy_function, lanes_along
 from mcu_cortex_m.kernels.helium.vectors import (
     OVERRUN,
     VECTOR_BYTES,
     Pointer,
     itemsize,
     lane_loop,
-    repeated,
     strided_loop,
 )
+from mcu_cortex_m.kernels.strided import Copy, copies_of, transposition
 
 # Portable C moves so few values in fewer instructions than a call takes.
 _FEWEST_VALUES = 9
@@ -35,26 +35,15 @@ def _kernel(
         return None
     functions, calls, size = [], [], itemsize(op.output)
     for index, copy in copies:
-        functions.append(copy.function(context))
+        functions.append(copy_function(copy, context))
         source = f"input{index} + {copy.source_start // size}"
         calls.append(functions[-1].call(source, f"output0 + {copy.target_start // size}"))
     name = f"helium_{op.kind}"
     return kernel_of(name, "\n".join(calls), functions, overlap=overlap, overread=OVERRUN)
 
 
-def _offset(index: Sequence[int], shape: Sequence[int]) -> int:
-    return sum(i * stride for i, stride in zip(index, strides_of(shape), strict=True))
-
-
-def _into(part: Sequence[int], whole: Tensor, corner: Sequence[int]) -> Copy:
-    axes = merged_axes(part, [strides_of(part), strides_of(whole.shape)])
-    return Copy.of(axes, itemsize(whole), target=_offset(corner, whole.shape))
-
-
 def transpose(op: Transpose, context: KernelContext) -> Kernel | None:
-    reads = [strides_of(op.input.shape)[axis] for axis in op.permutation]
-    axes = merged_axes(op.output.shape, [reads, strides_of(op.output.shape)])
-    copy = Copy.of(axes, itemsize(op.input))
+    copy = transposition(op)
 
     def instructions(axis: LoopAxis) -> float:
         """For each run, if this is the innermost loop."""
@@ -67,40 +56,9 @@ def transpose(op: Transpose, context: KernelContext) -> Kernel | None:
     return _kernel(op, context, [(0, copy)], {})
 
 
-def slice_(op: Slice, context: KernelContext) -> Kernel | None:
-    reads = [
-        stride * step for stride, step in zip(strides_of(op.input.shape), op.steps, strict=True)
-    ]
-    axes = merged_axes(op.output.shape, [reads, strides_of(op.output.shape)])
-    copy = Copy.of(axes, itemsize(op.input), source=_offset(op.starts, op.input.shape))
-    return _kernel(op, context, [(0, copy)], {0: copy.lead()})
-
-
-def concat(op: Concat, context: KernelContext) -> Kernel | None:
-    corner, copies = [0] * len(op.output.shape), []
-    for index, part in enumerate(op.inputs):
-        copies += [(index, _into(part.shape, op.output, corner))] * bool(part.size)
-        corner[op.axis] += part.shape[op.axis]
-    # The output may overlap the part that is copied first.
-    copies.sort(key=lambda each: -op.inputs[each[0]].size)
-    return _kernel(op, context, copies, {copies[0][0]: copies[0][1].lead()})
-
-
-def pad(op: Pad, context: KernelContext) -> Kernel | None:
-    """The borders are filled last, when the input is no longer needed."""
-    if itemsize(op.output) > 2 or not op.input.size:
-        return None
-    inside, fill = _into(op.input.shape, op.output, op.before), repeated(op.value, op.output)
-    copies, strides = [(0, inside)], strides_of(op.output.shape)
-    for axis, size in enumerate(op.input.shape):
-        for start, count in ((0, op.before[axis]), (op.before[axis] + size, op.after[axis])):
-            if count:
-                shape = (*op.input.shape[:axis], count, *op.output.shape[axis + 1 :])
-                corner = (*op.before[:axis], start, *(0,) * (len(shape) - axis - 1))
-                target = _offset(corner, op.output.shape)
-                border = Copy.of(merged_axes(shape, [strides] * 2), itemsize(op.output), 0, target)
-                copies.append((0, replace(border, fill=fill)))
-    return _kernel(op, context, copies, {0: inside.lead()})
+def rearrangement(op: Slice | Concat | Pad, context: KernelContext) -> Kernel | None:
+    copies = copies_of(op)
+    return _kernel(op, context, copies, {copies[0][0]: copies[0][1].lead()}) if copies else None
 
 
 def gather(op: Gather, context: KernelContext) -> Kernel | None:
