@@ -52,9 +52,7 @@ class _Costs(Sensitivity):
         if (reader, source) not in self._reads:
             return value
         exact = kept = rounded = value.detach()
-        writer = source
-        while self.structure.selects(writer):
-            writer = self.structure.sources(writer)[0]
+        writer = self.structure.before_moves(source)
         for grid in self._reads[reader, source]:
             kept, rounded = kept.clamp(*grid.range), on_grid(rounded, grid)
             self.coarsest[writer] = max(
@@ -138,9 +136,7 @@ class _Describer:
         if self._options.get("calibration_method", "minmax") != "minmax":
             advice += ", or use calibration_method=minmax"
         for name, output in self._names.outputs.items():
-            while self._structure.selects(output):
-                output = self._structure.sources(output)[0]
-            if output is node and "output_ranges" in self._options:
+            if self._structure.before_moves(output) is node and "output_ranges" in self._options:
                 advice += f", or give the range with output_ranges={name}=LOW:HIGH"
         return "clipping its values", f"{advice}."
 
@@ -155,7 +151,9 @@ class _Describer:
             if options.get("calibration_method") == "minmax":
                 remedy += ", or try the option calibration_method=percentile"
             remedies.append(f"{remedy}.")
-        if grid.dtype == "int8" and (readers := self._wide_readers(node)):
+        if "precision" not in options:
+            remedies.append("Compile again with this version, which can widen it.")
+        elif grid.dtype == "int8" and (readers := self._wide_readers(node)):
             layers = dict.fromkeys(
                 self._names[x] for x in (node, *readers) if x in self._structure.stored
             )

@@ -68,3 +68,14 @@ def quantization_loss(causes: Sequence[Cause]) -> Finding | None:
     if worst.share < _MAIN_CAUSE:
         evidence = f"the loss is spread over many layers, and this is the largest: {evidence}"
     return Finding("quantization", worst.layer, worst.modules, worst.line, evidence, worst.advice)
+
+
+def own_losses(rows: Sequence[LayerRow]) -> list[Cause]:
+    """Each layer's own error, for a backend whose quantized graph cannot be taken apart."""
+    losses = [(row.isolated_distance, row) for row in rows if row.isolated_distance]
+    total = sum(loss**2 for loss, _ in losses)
+    what, advice = "rounding in this layer", "Check its range in the report's columns."
+    return [
+        Cause(row.name, row.modules, row.line, what, loss, loss**2 / total, advice)
+        for loss, row in sorted(losses, key=lambda pair: -pair[0])
+    ]

@@ -131,7 +131,8 @@ class _Comparison:
             for end in ends
             if end.kernel_mismatches
         ]
-        causes = ranked_causes(build, [build.signature.physical_inputs(x) for x in inputs])
+        physical = [build.signature.physical_inputs(x) for x in inputs]
+        causes = ranked_causes(build, physical) if integer else diagnosis.own_losses(rows)
         finding = (
             diagnosis.kernel_fault(rows + ends, self._simulator, self.oracle)
             or diagnosis.lowering_fault(rows + ends)

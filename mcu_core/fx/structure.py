@@ -182,6 +182,12 @@ class Structure:
     def moves(self, node: Node) -> bool:
         return self.selects(node) or self.joins(node)
 
+    def before_moves(self, node: Node) -> Node:
+        """The tensor from which a node's values are selected, through any number of steps."""
+        while self.selects(node) and self.sources(node):
+            node = self.sources(node)[0]
+        return node
+
     def _has_grid_of(self, node: Node, built_in: frozenset[str], declared: str) -> bool:
         lowering = self._lowerings.get(self.kind(node))
         return self.kind(node) in built_in or (lowering is not None and lowering.grid == declared)

@@ -1,4 +1,4 @@
-"""Int8 quantization on torchao's PT2E. Torch is imported on the first call."""
+"""Chooses the integers of a float graph. Torch is imported on the first call."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def quantize(program: FloatProgram, calibration: Calibration, context: Context) 
 def calibrate(
     observed: GraphModule, program: FloatProgram, calibration: Calibration, context: Context
 ) -> None:
-    """Feeds the observers of `observed`, which `prepare_pt2e` made from the program's graph.
+    """For other quantizers: feeds the observers that `prepare_pt2e` put in the program's graph.
 
     State carries over from sample to sample. Thin calibration gives a warning, and none a
     DataError.

@@ -21,7 +21,7 @@ from mcu_core.quantizer.sensitivity import Sensitivity
 from mcu_core.quantizer.work import size_of
 
 # A layer with fewer weights saves less than the code that unpacks them takes.
-SMALLEST_LAYER = 2048
+_SMALLEST_LAYER = 2048
 # How far all the 4-bit layers together may put the outputs from float.
 _ALLOWED_DISTANCE = 0.2
 
@@ -34,8 +34,14 @@ def can_be_packed(layer: Node) -> bool:
 
 
 def large_layers(graph: Graph) -> list[Node]:
-    packable = filter(can_be_packed, weighted_layers(graph))
-    return [layer for layer in packable if _weight_count(layer) >= SMALLEST_LAYER]
+    layers = weighted_layers(graph)
+    # All later layers build on the first, so it has to save more.
+    smallest = dict.fromkeys(layers[:1], 2 * _SMALLEST_LAYER)
+    return [
+        x
+        for x in filter(can_be_packed, layers)
+        if _weight_count(x) >= smallest.get(x, _SMALLEST_LAYER)
+    ]
 
 
 def _weight_count(layer: Node) -> int:

@@ -66,8 +66,8 @@ class Judge:
         return max(self.distances(run), default=0.0)
 
     def lenient(self) -> "Judge":
-        """A judge that also counts the differences between elements as variation."""
-        return self.scaled([part.varying_share for part in self._parts])
+        """A judge that counts the differences between elements as variation too, in part."""
+        return self.scaled([part.varying_share ** (2 / 3) for part in self._parts])
 
     def scaled(self, factors: Sequence[float]) -> "Judge":
         """A judge that multiplies each part's distance by a factor."""

@@ -52,9 +52,7 @@ class Names:
         structure = self._structure
         known = {x: self.aliases(x) for x in structure.stored if x.op != "get_attr"}
         for name, node in self.outputs.items():
-            while structure.selects(node) and node in known:
-                node = structure.sources(node)[0]
-            known.get(node, set()).add(name)
+            known.get(structure.before_moves(node), set()).add(name)
         chosen = {}
         for pattern, precision in by_pattern.items():
             found = [

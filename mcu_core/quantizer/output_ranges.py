@@ -87,8 +87,7 @@ def _is_sum_of_squares(node: Node) -> bool:
 
 def _is_residual(structure: Structure, seen: Mapping[Node, Range], node: Node) -> bool:
     """A difference that calibration shows far smaller than what it is the difference of."""
-    while structure.selects(node):
-        node = structure.sources(node)[0]
+    node = structure.before_moves(node)
     operands = [seen[x].span for x in structure.sources(node)]
     return structure.kind(node) == "sub" and max(operands) > _SMALL_RESIDUAL * seen[node].span
 

@@ -31,6 +31,7 @@ class Choices:
     wide: Mapping[Node, str] = field(default_factory=dict)  # tensors, each with the reason
     wide_readers: frozenset[Node] = frozenset()  # costly layers that read int16 as it is
     narrow: frozenset[Node] = frozenset()  # layers that must read and write int8
+    insisted: frozenset[Node] = frozenset()  # tensors that are int16 even if that gains nothing
     roomy: frozenset[Node] = frozenset()  # tensors whose int16 grid is twice their range
 
     def widening(
@@ -178,6 +179,8 @@ class Planner:
 
     def _gains(self, group: Group, choices: Choices) -> bool:
         """int16 is of no use where all writers, or all readers, work in int8."""
+        if not choices.insisted.isdisjoint(group.members):
+            return True
         computed = [x for x in self.writers(group) if not any(x is y for y, _ in self._states)]
         written = any(self.may_write_wide(x, choices) for x in computed)
         return written and any(self._reads_wide(*pair, choices) for pair in self.reads(group))

@@ -28,6 +28,7 @@ from mcu_core.quantizer.layers import (
 )
 from mcu_core.quantizer.planning import Plan
 from mcu_core.quantizer.rounding import compensated_steps, four_bit_scales
+from mcu_core.quantizer.samples import Stretches
 from mcu_core.quantizer.simulation import Simulation
 from mcu_core.quantizer.weights import ACCUMULATOR_LIMIT, nearest_steps
 
@@ -53,12 +54,12 @@ class _FloatMeans(Run):
 class Refiner:
     """Fits the weights of `exact`'s layers on one batch of samples."""
 
-    def __init__(self, exact: Run, batch: list[Tensor]) -> None:
-        self.exact, self.batch = exact, batch
+    def __init__(self, exact: Run, samples: Stretches) -> None:
+        self.exact, self.batch, self.stretch = exact, samples.as_one_batch(), samples.length
         self.shared = with_shared_weights(exact.graph.graph)
         run = _FloatMeans(exact.graph, exact.constants)
         self.means = run.means = {}
-        run(batch)
+        run(self.batch)
 
     def refined(
         self, plan: Plan, nearest: Weights, compensate: bool, four_bit: Collection[Node] = ()
@@ -92,7 +93,9 @@ class _Fitting(Simulation):
             rounded = self._rounded_again(node, rounded, inputs[given])
         result = super().compute(node, {**inputs, weight: rounded.values()})
         if node not in self._owner.shared:
-            shift = _mean_error(self._owner.means[node] - channel_means(node, result))
+            errors = self._owner.means[node] - channel_means(node, result)
+            # Calls in one stretch are alike, so that they count as one sample.
+            shift = _mean_error(errors.unflatten(0, (-1, self._owner.stretch)).mean(1))
             corrected = replace(rounded, bias=rounded.bias + shift.numpy())
             if self._fits(node, corrected):
                 rounded = corrected

@@ -1,7 +1,7 @@
 """Calibration samples as batches, and the few of them on which choices are tried."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +19,23 @@ from mcu_core.stages.programs import TorchProgram
 # The most stored values in one batch, which bounds the memory of a pass with gradients.
 BATCH_VALUES = 1 << 22
 _LARGEST_BATCH = 256
+_TRANSFORMS = ("mcuflow::stft", "mcuflow::spectrogram")
 # A model with state is tried on stretches of this many calls, each from the float model's state.
 STRETCH = 8
+_QUIETER = 0.1
 
 
 def values_per_call(structure: Structure) -> int:
     return max(sum(math.prod(shape_of(x)) for x in structure.stored if x.op != "get_attr"), 1)
+
+
+def sound_inputs(structure: Structure, state_count: int) -> list[int]:
+    """The positions of the float inputs that lead to a Fourier transform."""
+    leading = {node for node in structure.stored if structure.kind(node) in _TRANSFORMS}
+    for node in reversed(structure.stored):
+        leading.update(structure.sources(node) if node in leading else ())
+    inputs = structure.graph.find_nodes(op="placeholder")
+    return [at for at, node in enumerate(inputs[: len(inputs) - state_count]) if node in leading]
 
 
 def calls_of(program: TorchProgram, calibration: Calibration) -> Iterator[list[Tensor]]:
@@ -79,6 +90,14 @@ class Stretches:
     def as_one_batch(self) -> list[Tensor]:
         """Every call on its own, with the float model's state."""
         return [x.flatten(0, 1) for x in self.arguments]
+
+    def partly_quieter(self, inputs: Collection[int]) -> "Stretches":
+        """In every other stretch, the inputs at these positions are 20 dB quieter."""
+        arguments = list(self.arguments)
+        for position in inputs:
+            arguments[position] = arguments[position].clone()
+            arguments[position][1::2] *= _QUIETER
+        return Stretches(arguments, self.state_count)
 
     def play(self, run: Run, wanted: Sequence[Node] = ()) -> list[Tensor]:
         """Outputs, and then `wanted` values, as [stretches, calls, ...]. State carries over."""

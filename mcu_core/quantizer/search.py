@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from torch import Tensor
 from torch.fx import Node
@@ -16,15 +17,18 @@ from mcu_core.quantizer.number_types import COSTLY
 from mcu_core.quantizer.planning import Choices, Planner
 from mcu_core.quantizer.sensitivity import Sensitivity
 from mcu_core.quantizer.simulation import on_grid
-from mcu_core.quantizer.work import conversion_work, total_work, work_of
+from mcu_core.quantizer.work import conversion_work, size_of, total_work, work_of
 
 # Distances from float, as `Judge` measures them. A model is widened until it is this near,
-GOAL = 0.05
+GOAL = 0.06
 # or until it is within this factor of what int16 everywhere would reach.
 _NEAR_ENOUGH = 1.15
-# After that, 1% more work must remove this many percent of the squared distance.
-_BARGAIN = 3.0
-_NEGLIGIBLE = 0.004
+# After that, a step must pay: doubling the work is worth this much of the squared distance.
+_WORTH_OF_ALL_WORK = GOAL**2
+_NEGLIGIBLE = 0.003
+# Doubling the largest tensor, and with it the RAM, counts as this share of all the work.
+_PEAK_PENALTY = 0.5
+_LARGE_TENSOR = 1 << 15
 _SECOND_THOUGHTS = 3
 
 # A reader, and the tensor that it reads.
@@ -97,7 +101,6 @@ def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     # A part that cannot reach the goal must not hide the loss of those that can.
     factors = [GOAL / max(GOAL, _NEAR_ENOUGH * floor) for floor in floors]
     judge, goal = judge.scaled(factors), GOAL
-    floor = max((x * factor for x, factor in zip(floors, factors, strict=True)), default=0.0)
     costs = _ReadCosts(draft.exact, planner, choices).by_read(judge)
     steps = _in_order(_possible_steps(planner, choices), costs)
 
@@ -124,23 +127,20 @@ def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     # An early step may be needless beside later ones, or the last may do alone.
     for step in sorted(taken[:-1], key=lambda x: -x.work)[:_SECOND_THOUGHTS]:
         others = [x for x in taken if x is not step]
-        if not _is_bargain(step, goal**2, whole) and distance(_taking(choices, others)) <= goal:
+        if _profit(step, whole) < 0 and distance(_taking(choices, others)) <= goal:
             taken = others
 
     reached = distance(_taking(choices, taken))
-    bargains, remaining = [], reached**2
-    for step in steps[count:]:
-        if remaining > _NEGLIGIBLE**2 and _is_bargain(step, remaining, whole):
-            bargains.append(step)
-            remaining = max(remaining - step.saving, floor**2)
-    if bargains and (nearer := distance(_taking(choices, taken + bargains))) < 0.97 * reached:
+    # A step's work leaves out what earlier steps have paid for, so none can be skipped.
+    profits = [0.0, *accumulate(_profit(step, whole) for step in steps[count:])]
+    bargains = steps[count : count + profits.index(max(profits))]
+    if bargains and (nearer := distance(_taking(choices, taken + bargains))) <= reached:
         taken, reached = taken + bargains, nearer
     return _with_headroom(planner, choices, _taking(choices, taken), reached, distance)
 
 
-def _is_bargain(step: _Step, squared_distance: float, whole: float) -> bool:
-    share = min(step.saving / squared_distance, 1)
-    return share > max(_BARGAIN * step.work / whole, 0.005)
+def _profit(step: _Step, whole: float) -> float:
+    return step.saving - max(_WORTH_OF_ALL_WORK * step.work / whole, _NEGLIGIBLE**2)
 
 
 def _taking(choices: Choices, steps: Sequence[_Step]) -> Choices:
@@ -173,6 +173,8 @@ def _with_headroom(
 
 def _possible_steps(planner: Planner, choices: Choices) -> list[_Step]:
     structure, steps = planner.structure, []
+    largest = max(size_of(x) for x in structure.stored if x.op != "get_attr")
+    peak_work = _PEAK_PENALTY * total_work(structure) if largest >= _LARGE_TENSOR else 0
     for group in dict.fromkeys(planner.groups.values()):
         writers = planner.writers(group)
         if not any(planner.may_write_wide(x, choices) for x in writers):
@@ -186,6 +188,8 @@ def _possible_steps(planner: Planner, choices: Choices) -> list[_Step]:
             layers = [*group.members, *(reader for reader, _ in gained)]
             charges: dict[Hashable, float] = {x: work_of(structure, x) for x in layers}
             charges |= {(x, "copy"): conversion_work(x) for r, x in reads if (r, x) not in gained}
+            sizes = {size_of(x) for x in group.members if x.op != "get_attr"}
+            charges |= {x: peak_work * (2 * x / largest - 1) for x in sizes if 2 * x > largest}
             steps.append(_Step(writers[0], readers, gained, charges))
     return steps
 

@@ -25,7 +25,7 @@ from mcu_core.quantizer.number_types import SPECTRA, prefers_wide
 from mcu_core.quantizer.options import QuantizeOptions
 from mcu_core.quantizer.output_ranges import natural_limits, stretched_ranges, with_ranges
 from mcu_core.quantizer.planning import Choices, Plan, Planner
-from mcu_core.quantizer.samples import Picker, values_per_call
+from mcu_core.quantizer.samples import Picker, sound_inputs, values_per_call
 from mcu_core.quantizer.search import all_wide
 from mcu_core.quantizer.tuning import FINE, Tuner
 from mcu_core.stages.context import Context
@@ -75,7 +75,10 @@ class _Quantization:
         draft = draft.with_nearest_weights()
         # Training has fitted the weights to plain rounding, and the model to int8.
         if not learned or optional or fixed:
-            tuner = Tuner(draft, picker.sets(), self._planner, self.context)
+            fitting, judging = picker.sets()
+            # Sound arrives at any level, however loud the calibration data happens to be.
+            judging = judging.partly_quieter(sound_inputs(self.structure, len(program.states)))
+            tuner = Tuner(draft, (fitting, judging), self._planner, self.context)
             if not learned:
                 tuner.improve()
             tuner.pack(optional, fixed)
@@ -121,6 +124,7 @@ class _Quantization:
             planner.cheaply_widened(planner.feedback), "a state adds up its roundings"
         )
         read = [source for node in wide for source in structure.sources(node)]
+        choices = replace(choices, insisted=frozenset(wide))
         choices = choices.widening(wide + read, "the option precision", wide)
         if activations == "int8":
             return choices

@@ -73,7 +73,7 @@ class Recorder:
     def __init__(
         self, calls: int, softmax_axes: tuple[int, ...], method: CalibrationMethod | None
     ) -> None:
-        self._softmax_axes, self.method = softmax_axes, method
+        self._softmax_axes, self._method = softmax_axes, method
         kept = _TAIL_SAMPLE_SIZE if method in ("percentile", "mse") else _SAMPLE_SIZE
         self._per_call = max(kept // calls, 1)
         self._random = np.random.default_rng(0)
@@ -109,7 +109,7 @@ class Recorder:
         extremes = np.concatenate(self._extremes)
         lows, highs = np.sort(extremes.astype(np.float64), axis=0).T
         seen, sample = Range(float(lows[0]), float(highs[-1])), np.concatenate(self._drawn)
-        chosen, method = seen, None if seen.is_masked else self.method
+        chosen, method = seen, None if seen.is_masked else self._method
         if method == "minmax" and not is_whole(sample):
             chosen = _with_margin(seen, lows, highs, self._size)
         elif method == "percentile":

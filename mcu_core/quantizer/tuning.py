@@ -19,7 +19,7 @@ from mcu_core.stages.context import Context
 
 # Distances from float. A model is fine in int8 if the lenient judge finds at most `FINE`, and
 # the strict one at most `_RUINED`. Below `_PERFECT`, it has nothing to gain from better weights.
-FINE, _RUINED, _PERFECT = 0.08, 0.4, 0.005
+FINE, _RUINED, _PERFECT = 0.08, 0.5, 0.005
 # int16 in a model that is fine must bring the distance of some part down to this share.
 _MUCH_BETTER = 0.6
 # A method must bring the distance down to this share, which chance alone seldom does.
@@ -39,7 +39,7 @@ class Tuner:
         replan: Callable[[Run], Planner],
         context: Context,
     ) -> None:
-        self._fitting, self._replan, self._context = samples[0].as_one_batch(), replan, context
+        self._fitting, self._replan, self._context = samples[0], replan, context
         self._options = context.options
         self._judge = Judge(draft.exact, samples[1], batch_size(draft.planner.structure))
         self.draft, self.distance = draft, self._distance(draft)
@@ -108,7 +108,7 @@ class Tuner:
 
     def _try_equalisation(self) -> bool:
         draft = self.draft
-        found = equalise(draft.planner.structure, draft.exact, self._fitting)
+        found = equalise(draft.planner.structure, draft.exact, self._fitting.as_one_batch())
         if not found.constants:
             return False
         exact = Run(draft.exact.graph, draft.exact.constants | found.constants)

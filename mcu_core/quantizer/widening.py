@@ -92,9 +92,7 @@ def spoils_a_reader(
 
 
 def _is_last_state(structure: Structure, node: Node) -> bool:
-    while structure.selects(node):
-        node = structure.sources(node)[0]
-    return structure.kind(node) in RECURRENT
+    return structure.kind(structure.before_moves(node)) in RECURRENT
 
 
 def _noise(

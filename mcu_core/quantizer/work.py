@@ -8,8 +8,9 @@ import math
 from torch.fx import Node
 
 from mcu_core.fx.builder import name_of, shape_of
-from mcu_core.fx.structure import Structure
+from mcu_core.fx.structure import RECURRENT, Structure
 from mcu_core.quantizer.layers import parameters_of
+from mcu_core.quantizer.number_types import prefers_wide
 from mcu_core.quantizer.planning import Plan
 
 # In multiply-accumulates: rescaling and storing one value, and only moving one.
@@ -61,10 +62,8 @@ def added_work(structure: Structure, plan: Plan) -> dict[Node, float]:
         ]
         grids += [] if node in plan.narrow_writes else [plan.grids[node]]
         conversions = (node in copied) + (node in plan.narrow_writes)
-        # A recurrent layer has int16 states in any case.
-        wide = any(x.dtype == "int16" for x in grids) and structure.kind(node) not in (
-            "lstm",
-            "gru",
-        )
+        # A recurrent layer has int16 states in any case, and an FFT is wider inside.
+        same = structure.kind(node) in RECURRENT or prefers_wide(structure, node)
+        wide = not same and any(x.dtype == "int16" for x in grids)
         added[node] = wide * work_of(structure, node) + conversions * conversion_work(node)
     return added

@@ -3,7 +3,9 @@
 import csv
 import dataclasses
 import json
+import re
 import runpy
+import warnings
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from mcu_core.stages.registry import registry
 from mcu_core.testing.kernels import PortableKernels
 from mcu_cortex_m.backend import CortexMBackend
 from tests.support import small
+from tests.support.stages import Model
 
 X = small.images(8)
 INT8 = {"activations": "int8"}
@@ -150,3 +153,40 @@ def test_ethos_u_reports_layers_and_partition_outputs():
     partition = result.rows[-1]
     assert (partition.kernel_mismatches, partition.dtype) == (0, "int8")
     assert 0 < partition.distance < 0.05
+
+
+def debugged(model, samples, **options):
+    with warnings.catch_warnings(action="ignore"):
+        build = mcu.compile(model, samples[:1], "cortex-m4", samples, options=options)
+        return mcu.debug_build(build, samples.numpy(), "reference", MARKS, samples=32)
+
+
+def test_the_cause_is_what_costs_the_outputs_most_and_its_advice_helps():
+    """Every layer is within 2% on its own, but the last takes away all except a faint signal."""
+    torch.manual_seed(0)
+    lift, tell_apart = torch.nn.Linear(8, 8, bias=False), torch.nn.Linear(8, 8, bias=False)
+    lift.weight.data = torch.eye(8) / 127 + torch.ones(8, 8) * 126 / 127
+    tell_apart.weight.data = torch.eye(8) - torch.eye(8).roll(1, 0)
+    model = Model(lambda m, x: m.tell_apart(m.lift(x).abs()), lift=lift, tell_apart=tell_apart)
+    samples = torch.randn(64, 8)
+    result = debugged(model, samples, activations="int8", precision="lift=int16")
+    assert (result.finding.layer, result.causes[0].share > 0.8) == ("abs_1", True)
+    assert "per-channel" not in result.finding.advice
+    advised = re.search(r"precision=(\S+),", result.finding.advice)[1]
+    assert debugged(model, samples, activations="int8", precision=f"lift=int16,{advised}").passed
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"weights": "per-tensor"}, "weights=per-channel"),
+        ({"precision": "layer=int4"}, "precision=layer=int8"),
+    ],
+)
+def test_weights_are_ranked_beside_tensors(options, advice):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(16, 16)
+    layer.weight.data[0] *= 200
+    model = Model(lambda m, x: m.layer(x).tanh(), layer=layer)
+    worst = debugged(model, torch.randn(64, 16), **options).causes[0]
+    assert (worst.layer, "weights" in worst.what, advice in worst.advice) == ("layer", True, True)
