@@ -14,7 +14,9 @@ from mcu_cortex_m.kernels.helium.matmul import matmul
 from mcu_cortex_m.kernels.helium.pooling import pooling
 from mcu_cortex_m.kernels.helium.recurrent import recurrent
 from mcu_cortex_m.kernels.helium.resample import resample
+from mcu_cortex_m.kernels.helium.sequence_lstm import sequence_lstm
 from mcu_cortex_m.kernels.helium.softmax import softmax, wide_softmax
+from mcu_cortex_m.kernels.helium.svdf import svdf
 from mcu_cortex_m.kernels.helium.transposed_convolution import transposed_convolution
 from mcu_cortex_m.kernels.sound import helium as sound
 
@@ -35,6 +37,8 @@ GENERATORS: dict[str, Callable[[Any, KernelContext], Kernel | None]] = {
     "wide_softmax": wide_softmax,
     "prelu": prelu,
     "resample": resample,
+    "sequence_lstm": sequence_lstm,
+    "svdf": svdf,
     "layer_norm": layer_norm,
     "concat": movement.rearrangement,
     "gather": movement.gather,

@@ -3,67 +3,18 @@
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.ir import Gru, Lstm, Projection, Tensor
+from mcu_core.ir import Gru, Lstm, Tensor
 from mcu_core.ir.analysis.geometry import round_up
-from mcu_core.ir.fixed_point import wrap32
 from mcu_core.ir.ops.recurrent import SIGMOID_TABLE, TANH_TABLE
 from mcu_core.stages.kernels import Kernel, KernelContext
-from mcu_cortex_m.kernels.assembly import LOW, Assembly, Function, kernel_of, register_list
-from mcu_cortex_m.kernels.helium.rescale import ChannelRescale, Scalars, as_words, lanes_of
+from mcu_cortex_m.kernels.assembly import LOW, Assembly, Function
+from mcu_cortex_m.kernels.helium.projection import over_time
+from mcu_cortex_m.kernels.helium.rescale import Scalars
 from mcu_cortex_m.kernels.helium.vectors import (
     VECTOR_BYTES,
     Pointer,
-    gather_sums,
     lane_loop,
-    strided_loop,
 )
-
-_SUMS = ("r4", "r6", "r8", "r10")
-
-_LOOP = """\
-int32_t *sums = (int32_t *)scratch;
-{copies}
-for (int step = 0; step < {steps}; ++step) {{
-    for (int item = 0; item < {batch}; ++item) {{
-        const int row = {time} * {batch} + item;
-        {calls}
-    }}
-}}"""
-
-
-def _project(projection: Projection, source: Tensor, prefix: str) -> tuple[Function, Array]:
-    """A function from one row of `source` to Q12 sums, padded to fours, and its table."""
-    (rows, depth), size = projection.weights.shape, np.dtype(source.dtype).itemsize
-    lanes, rescale = VECTOR_BYTES // size, ChannelRescale(projection.rescale, rows)
-    weights = np.pad(projection.weights, ((0, -rows % 4), (0, -depth % lanes)))
-    totals = projection.weights.sum(axis=1, dtype=np.int64)
-    bias = wrap32(projection.bias - source.zero_point * totals)
-    table = b"".join(
-        lanes_of(bias, range(first, first + 4), "int32")
-        + weights[first : first + 4].reshape(4, -1, lanes).transpose(1, 0, 2).tobytes()
-        + rescale.table(range(first, first + 4))
-        for first in range(0, rows, 4)
-    )
-
-    asm = Assembly(f"const {source.dtype}_t *input", "int32_t *sums", "const int32_t *table")
-    values, sums, constants = Pointer(asm, "r0", size), Pointer(asm, "r1"), Pointer(asm, "r2")
-    for register in _SUMS:
-        asm.take("sum", [register])
-    tiles = len(weights) // 4
-    walk = [(values, 0, 0), (sums, 0, VECTOR_BYTES), (constants, 0, len(table) // tiles)]
-    with strided_loop(asm, tiles, walk):
-        constants.load_words(register_list(_SUMS), 0, 4)
-        steps = [(values, 0, VECTOR_BYTES), (constants, VECTOR_BYTES, 4 * lanes)]
-        with lane_loop(asm, depth, lanes, steps):
-            values.load("q0", 0)
-            for index, total in enumerate(_SUMS):
-                constants.load("q1", index * lanes, f"b.s{8 * size}")
-                asm(f"vmladava.s{8 * size} {total}, q0, q1")
-        gather_sums(asm, "q0", _SUMS)
-        rescale.apply(["q0"], "q1", constants, VECTOR_BYTES + 4 * weights.shape[1])
-        sums.store("q0", 0)
-    function = asm.finish(f"{prefix}helium_projection", f"projection: {depth} to {rows}")
-    return function, as_words(table)
 
 
 def _segments(table: Array) -> Array:
@@ -179,29 +130,9 @@ def recurrent(op: Lstm | Gru, context: KernelContext) -> Kernel | None:
     ]
     if {op.input.dtype, op.output.dtype} != {"int8"} or any(r.per_channel for r in rescales):
         return None
-    (steps, batch, depth), units = op.input.shape, op.output.shape[-1]
-    rows, states = round_up(len(op.from_input.weights), 4), range(1, len(op.inputs))
-    from_input, input_table = _project(op.from_input, op.input, context.prefix)
-    hidden = Tensor("hidden", (units,), "int16")
-    from_hidden, hidden_table = _project(op.from_hidden, hidden, context.prefix)
+    rows = round_up(len(op.from_input.weights), 4)
+    hidden = Tensor("hidden", op.output.shape[-1:], "int16")
     gates = _Gates(op, rows).function(context.prefix)
-    state, *cell = (f"output{index} + item * {units}" for index in states)
-    calls = [
-        from_input.call(f"input0 + row * {depth}", "sums", "input_table"),
-        from_hidden.call(state, f"sums + {rows}", "hidden_table"),
-        gates.call("sums", state, f"output0 + row * {units}", "sigmoids", "tanhs", *cell),
-    ]
-    copies = (f"__builtin_memcpy(output{i}, input{i}, {op.inputs[i].nbytes});" for i in states)
-    loop = _LOOP.format(
-        copies="\n".join(copies),
-        steps=steps,
-        batch=batch,
-        time=f"({steps - 1} - step)" if op.reverse else "step",
-        calls="\n        ".join(calls),
-    )
-    constants = {"input_table": input_table, "hidden_table": hidden_table}
-    constants |= {"sigmoids": _segments(SIGMOID_TABLE), "tanhs": _segments(TANH_TABLE)}
-    functions = [from_input, from_hidden, gates]
-    return kernel_of(
-        f"helium_{op.kind}", loop, functions, constants=constants, scratch_bytes=8 * rows
-    )
+    tables = {"sigmoids": _segments(SIGMOID_TABLE), "tanhs": _segments(TANH_TABLE)}
+    projections = (op.from_input, op.from_hidden)
+    return over_time(op, context, projections, hidden, gates, tables, reverse=op.reverse)
