@@ -100,10 +100,15 @@ def _m7(instruction: Instruction) -> Cost:
 
 
 def _m7_strict(instruction: Instruction) -> Cost:
-    """In LLVM's model, the DSP unit takes only the first of a pair, and the shifter reads early."""
+    """With three more rules that llvm-mca applies.
+
+    The DSP unit takes only the first of a pair, the shifter reads early, and an instruction whose
+    result is late is only the second of a pair.
+    """
     cost = _m7(instruction)
     early = instruction.reads if "sat" in instruction.name else cost.early | instruction.shifted
-    return replace(cost, early=early, follows=cost.follows and "dsp" not in cost.pipes)
+    leads, follows = cost.leads and cost.latency == 1, cost.follows and "dsp" not in cost.pipes
+    return replace(cost, early=early, leads=leads, follows=follows)
 
 
 def _two_beats(pipe: str, latency: int = 1) -> Cost:

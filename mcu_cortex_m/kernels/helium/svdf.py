@@ -71,20 +71,15 @@ def svdf(op: Svdf, context: KernelContext) -> Kernel | None:
     filters, item = state.shape[1], state.size // batch
     projection = Projection(op.feature_weights, np.zeros(filters, np.int32), op.to_state)
     features, table = project(projection, op.input, context.prefix)
-    shift = Copy((), state.nbytes - itemsize(state)).function(context)
+    shift = Copy((), state.nbytes - itemsize(state), source_start=itemsize(state)).function(context)
     rest = _remember_and_sum(op, context.prefix)
+    memory, output = f"output1 + item * {item}", f"output0 + item * {units}"
     lines = [
+        "int32_t *sums = (int32_t *)scratch;",
         shift.call("input1 + 1", "output1"),
         f"for (int item = 0; item < {batch}; ++item) {{",
-        "    " + features.call(f"input0 + item * {depth}", "(int32_t *)scratch", "table"),
-        "    "
-        + rest.call(
-            "(int32_t *)scratch",
-            f"output1 + item * {item}",
-            "times",
-            f"output0 + item * {units}",
-            "bias",
-        ),
+        "    " + features.call(f"input0 + item * {depth}", "sums", "table"),
+        "    " + rest.call("sums", memory, "times", output, "bias"),
         "}",
     ]
     totals = op.time_weights.reshape(units, -1).sum(axis=1, dtype=np.int64)
