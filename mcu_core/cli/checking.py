@@ -93,6 +93,11 @@ def debug(
             "steps from the quantized graph. kernel: values unlike the reference's.",
             "dim",
         )
+        output.table(
+            ("layer", "cause", "distance", "share"),
+            ((x.layer, x.what, x.distance, f"{x.share:.0%}") for x in result.causes[:8]),
+            "What costs the outputs most",
+        )
         output.verdict(result.passed, "; ".join(result.failures) or "the outputs meet every mark")
         if result.finding:
             output.say(str(result.finding))
