@@ -53,8 +53,8 @@ conformance-all: setup ## Every conformance case, on every target
 executorch-suite: setup ## ExecuTorch's operator suite, through our Tester
 	$(BENCH).executorch_suite
 
-bench: setup ## MLPerf Tiny on Cortex-M, beside TFLite Micro with CMSIS-NN
-	$(BENCH).mlperf
+bench: setup ## MLPerf Tiny on Cortex-M, beside TFLite Micro with CMSIS-NN (FILES=folder of .tflite)
+	$(BENCH).mlperf $(if $(FILES),--files "$(FILES)")
 
 bench-layers: setup ## Everyday models against the real CMSIS-NN (needs MCU_CMSIS_NN)
 	$(BENCH).layers
