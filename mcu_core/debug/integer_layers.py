@@ -10,6 +10,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.debug.graph_values import GraphValues, laid_out
 from mcu_core.debug.rows import LayerRow, Probe
+from mcu_core.ir.analysis.branches import guards, is_met, taken_ops
 from mcu_core.model.memory_format import inverse, quantize
 from mcu_core.runtime.build import Build
 
@@ -43,7 +44,7 @@ class IntegerLayers:
         self.graph = graph
         self.failing_piece: FailingPiece | None = None
         self._simulator, self._exact = simulator, exact
-        self._tensors = graph.tensors()
+        self._tensors, self._guards = graph.tensors(), guards(graph)
         self._moves = [op for op in graph.ops if _changes_only_layout(op)]
         self._constants = {t: t.data for t in self._tensors if t.data is not None}
         initial = {state.read: state.initial for state in graph.states}
@@ -94,7 +95,10 @@ class IntegerLayers:
             {state.read: known[state.write].reshape(state.read.shape) for state in graph.states}
             for known in (on_target, forced)
         )
-        for tensor, probe in self._probes.items():
+        # A side of a branch that was not taken holds no values.
+        ran = (op for op in graph.ops if is_met(self._guards.get(op, ()), on_target))
+        for tensor in (tensor for op in ran for tensor in op.outputs):
+            probe = self._probes[tensor]
             probe.add_float(on_target[tensor], floating.get(tensor), isolated.get(tensor))
 
     def _align(self, values: Mapping[str, Array]) -> dict[ir.Tensor, Array]:
@@ -119,7 +123,7 @@ class IntegerLayers:
         self, known: dict[ir.Tensor, Array], seen: Mapping[str, Array]
     ) -> dict[ir.Tensor, Array]:
         """Feeds the reference what each kernel got, so that a wrong kernel shows on its own."""
-        for op in self.graph.ops:
+        for op in taken_ops(self.graph.ops, self._guards, known):
             for tensor, expected in zip(
                 op.outputs, op.run([known[t] for t in op.inputs]), strict=True
             ):
@@ -157,7 +161,7 @@ class IntegerLayers:
     ) -> dict[ir.Tensor, Array]:
         """Feeds each operator the quantized graph's input, so that a wrong pass stands out."""
         drifting = set()  # computed here, with no counterpart to set them right
-        for op in self.graph.ops:
+        for op in taken_ops(self.graph.ops, self._guards, known):
             known.update(zip(op.outputs, op.run([known[t] for t in op.inputs]), strict=True))
             for tensor in op.outputs:
                 if tensor not in quantized:
