@@ -24,6 +24,7 @@ from mcu_core.quantizer.samples import STRETCH, Stretches, batch_size, calls_of
 from mcu_core.quantizer.sensitivity import Sensitivity
 from mcu_core.quantizer.simulation import on_grid
 from mcu_core.runtime.build import Build
+from mcu_core.storage.torch_graphs import load_program
 
 _UNUSED_RANGE = 0.25
 _LEAST_SHARE = 1e-4
@@ -79,6 +80,8 @@ class _Costs(Sensitivity):
 
 def ranked_causes(build: Build, samples: Sequence[Sequence[Array]]) -> list[Cause]:
     """The largest first. `samples` are physical inputs, in order."""
+    if "dequantize_per_tensor" in load_program(build, "float").operator_counts():
+        return []  # the model came quantized, so its roundings are its own and no loss
     with isolated():
         taken_apart = unrounded(build, samples[0])
         program = taken_apart.program

@@ -46,9 +46,11 @@ def _carriers(program: TorchProgram) -> dict[str, fx.Node]:
     """The node that holds each float value: the last with its origin, after any rounding."""
     found: dict[str, fx.Node] = {}
     for node in program.module.graph.nodes:
+        name = read_origin(node.meta).node
         rounding = _calls(node, "quantize") or _calls(node, "dequantize")
-        if node.op in ("placeholder", "call_function") and not rounding:
-            found[read_origin(node.meta).node] = node
+        # The roundings of a model that came quantized have names of their own.
+        if node.op in ("placeholder", "call_function") and not (rounding and name in found):
+            found[name] = node
     found.pop("", None)
     for name, node in found.items():
         rounded = [user for user in node.users if _calls(user, "quantize")]
