@@ -21,7 +21,7 @@ from mcu_core.quantizer.samples import Stretches
 # Fewer samples than this do not show how each element varies.
 _ENOUGH_SAMPLES = 8
 # Variation below this share of an output's size is beyond int16, and counts as none.
-_LEAST_VARIATION = 2e-4
+_LEAST_VARIATION = 3e-5
 # A slice is a part of its own if it varies this many times less than the whole.
 _MUCH_SMALLER = 8.0
 _VALUES_FOR_A_SLICE = 32
@@ -117,7 +117,7 @@ def _parts(output: int, values: Tensor) -> list[_Part]:
         variance = torch.full_like(variance, power or 1.0)
     pooled = float(variance.mean())
     by_slice = _variance_by_slice(usual, variance)
-    small = (by_slice * _MUCH_SMALLER**2 < pooled) & (by_slice > 1e-6 * _LEAST_VARIATION**2 * power)
+    small = (by_slice * _MUCH_SMALLER**2 < pooled) & (by_slice > 1e-4 * _LEAST_VARIATION**2 * power)
     parts = []
     for chosen, scale in ((~small, variance[~small].mean()), (small, by_slice)):
         if chosen.any():
