@@ -35,6 +35,7 @@ class DebugResult:
     inputs: dict[str, Array] = field(repr=False)
     files: dict[str, bytes] = field(repr=False)
     causes: list[Cause] = field(default_factory=list, repr=False)  # of loss, the largest first
+    compared_with: str = "float"  # or "reference", for a build with no float model
 
     @property
     def passed(self) -> bool:
@@ -42,7 +43,7 @@ class DebugResult:
 
     def summary(self) -> dict[str, Any]:
         keys = ("passed", "simulator", "samples", "failures", "finding", "outputs", "causes")
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in (*keys, "compared_with")}
 
     def save(self, parent: str | os.PathLike[str]) -> Path:
         """Writes a new timestamped folder under `parent`, and returns it."""

@@ -10,6 +10,7 @@ from mcu_core.model.memory_format import dequantize
 from mcu_core.results.metrics import ErrorSums
 from mcu_core.results.thresholds import Thresholds
 
+NO_FLOAT_VALUE = "no float value matches: an inner step, or clipped on purpose"
 _DISTANCE = "relative_euclidean_distance"
 
 
@@ -124,7 +125,7 @@ class Probe:
             row.reason = row.reason or row.metrics.get("reason", "")
             row.missed_marks = marks.missed(row.metrics)
         elif not row.reason:
-            row.reason = "no float value matches: an inner step, or clipped on purpose"
+            row.reason = NO_FLOAT_VALUE
         if self._isolated.samples:
             row.isolated_distance = self._isolated.metrics()[_DISTANCE]
         if self._quantized.samples:

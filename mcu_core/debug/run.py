@@ -19,9 +19,10 @@ from mcu_core.debug.graph_values import GraphTracer, GraphValues
 from mcu_core.debug.integer_layers import IntegerLayers
 from mcu_core.debug.reproducer import reproducer_files
 from mcu_core.debug.result import DebugResult
-from mcu_core.debug.rows import LayerRow, Probe
+from mcu_core.debug.rows import NO_FLOAT_VALUE, LayerRow, Probe
 from mcu_core.evaluators.numerical import OutputError
 from mcu_core.evaluators.run import simulator_options_of
+from mcu_core.evaluators.trial import baseline_of
 from mcu_core.ir.storage import KIND, load_graph
 from mcu_core.results.thresholds import Thresholds
 from mcu_core.runtime.build import Build
@@ -70,8 +71,10 @@ class _Comparison:
         oracle = registry().simulators[simulator].oracle
         promised = oracle and len(promised_equal(build, [simulator, oracle])) == 2
         self.oracle = oracle if promised else None
-        self._tracer = GraphTracer(build)
-        self._quantized = QuantizedLayers(self._tracer.points())
+        # A build from an integer file has no float model, so only its kernels can be at fault.
+        self._tracer = GraphTracer(build) if baseline_of(build) == "float" else None
+        self._quantized = QuantizedLayers(self._tracer.points() if self._tracer else [])
+        self._reference = None if self._tracer else build.runner("reference")
         graph = build.artifact(KIND)
         self._integer = graph and IntegerLayers(build, load_graph(graph), simulator, bool(promised))
         observed = [entry for a in build.artifacts for entry in a.details.get("observed", ())]
@@ -94,7 +97,13 @@ class _Comparison:
             inputs, _traces(target, inputs), expected, strict=False
         ):
             physical = self._build.signature.physical_inputs(sample)
-            values = self._tracer.trace(physical)
+            if self._tracer:
+                values = self._tracer.trace(physical)
+            else:
+                assert self._reference is not None
+                pairs = zip(self._build.outputs, self._reference.run_arrays(sample), strict=True)
+                results = [spec.to_physical(x) for spec, x in pairs]
+                values = GraphValues({}, {}, {}, results, results)
             self._quantized.add(values)
             self._partitions.add(values, seen, oracle_seen)
             if self._integer:
@@ -132,7 +141,12 @@ class _Comparison:
             if end.kernel_mismatches
         ]
         physical = [build.signature.physical_inputs(x) for x in inputs]
-        causes = ranked_causes(build, physical) if integer else diagnosis.own_losses(rows)
+        if self._tracer:
+            causes = ranked_causes(build, physical) if integer else diagnosis.own_losses(rows)
+        else:
+            causes = []
+            for row in rows:
+                row.reason = "" if row.reason == NO_FLOAT_VALUE else row.reason
         finding = (
             diagnosis.kernel_fault(rows + ends, self._simulator, self.oracle)
             or diagnosis.lowering_fault(rows + ends)
@@ -163,4 +177,5 @@ class _Comparison:
             stacked,
             files,
             causes,
+            baseline_of(build),
         )
