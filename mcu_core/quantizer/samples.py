@@ -87,6 +87,10 @@ class Stretches:
         parts = zip(*(x.split(max(calls // self.length, 1)) for x in self.arguments), strict=True)
         return [Stretches(list(part), self.state_count) for part in parts]
 
+    def joined(self, other: "Stretches") -> "Stretches":
+        pairs = zip(self.arguments, other.arguments, strict=True)
+        return Stretches([torch.cat(pair) for pair in pairs], self.state_count)
+
     def as_one_batch(self) -> list[Tensor]:
         """Every call on its own, with the float model's state."""
         return [x.flatten(0, 1) for x in self.arguments]

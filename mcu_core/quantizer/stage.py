@@ -93,7 +93,7 @@ class _Quantization:
 
     def _picker(self, four_bit: bool) -> Picker:
         states = len(self.program.states)
-        affordable = _TRIAL_VALUES * (4 if four_bit else 1) // values_per_call(self.structure)
+        affordable = _TRIAL_VALUES * (2 if four_bit else 1) // values_per_call(self.structure)
         calls = min(
             max(affordable, _FEWEST_CALLS), _MOST_CALLS_WITH_STATE if states else _MOST_CALLS
         )

@@ -168,7 +168,8 @@ class Tuner:
         if not layers:
             return
         nearest = draft.with_nearest_weights().weights
-        refiner = Refiner(draft.exact, self._fitting)
+        # Nothing is left to keep or drop, so the judged samples can be fitted to as well.
+        refiner = Refiner(draft.exact, self._fitting.joined(self._judge.samples))
         weights = refiner.refined(draft.plan, nearest, True, layers)
         costs = four_bits.costs_of_layers(
             draft.exact, draft.planner, draft.plan, self._judge, weights, layers
