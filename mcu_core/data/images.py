@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError
 from mcu_core.data.fitting import Notify, row_shape
-from mcu_core.model.memory_format import TensorSpec
+from mcu_core.model.memory_format import TensorSpec, quantize
 
 Preset = Literal["unit", "raw", "imagenet"]
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -31,6 +31,8 @@ _IMAGENET_CROP = 224 / 256
 
 def default_preset(spec: TensorSpec) -> Preset:
     """What the input's type, or else its calibrated range, says about pixel values."""
+    if spec.as_stored and spec.dtype == "int16":
+        return "raw" if (spec.scale or 1) * 2**15 > 16 else "unit"
     if np.dtype(spec.dtype).kind != "f":
         return "raw"
     low, high = spec.value_range or (0, 1)
@@ -130,6 +132,8 @@ class ImageReader:
     channels: int
     channels_first: bool
     preset: Preset
+    # An input that takes its stored integers, as in a .tflite file.
+    quantized: TensorSpec | None = None
 
     @classmethod
     def for_input(cls, spec: TensorSpec, preset: Preset) -> "ImageReader":
@@ -143,9 +147,10 @@ class ImageReader:
             )
         first = row[0] in (1, 3)
         channels, height, width = row if first else (row[2], row[0], row[1])
-        if preset == "imagenet" and (channels != 3 or np.dtype(spec.dtype).kind != "f"):
+        takes_reals = np.dtype(spec.dtype).kind == "f" or spec.as_stored
+        if preset == "imagenet" and (channels != 3 or not takes_reals):
             raise DataError("The imagenet preset needs a float RGB input. Use unit or raw.")
-        return cls(height, width, channels, first, preset)
+        return cls(height, width, channels, first, preset, spec if spec.as_stored else None)
 
     def read(self, path: Path, page: int, notify: Notify) -> Array:
         image = open_image(path, page, notify).convert("RGB" if self.channels == 3 else "L")
@@ -158,7 +163,17 @@ class ImageReader:
             pixels = pixels / np.float32(255)
         if self.preset == "imagenet":
             pixels = (pixels - _IMAGENET_MEAN) / _IMAGENET_STD
+        pixels = self._stored(pixels, notify)
         return pixels.transpose(2, 0, 1) if self.channels_first else pixels
+
+    def _stored(self, pixels: Array, notify: Notify) -> Array:
+        """Raw pixels fill an 8-bit input's range, as firmware feeds it. Others are quantized."""
+        if (spec := self.quantized) is None or (self.preset, spec.dtype) == ("raw", "uint8"):
+            return pixels
+        if (self.preset, spec.dtype) == ("raw", "int8"):
+            notify("was fed to an int8 input as its pixels less 128")
+            return pixels - 128
+        return quantize(pixels, spec.scale or 1, spec.zero_point, spec.dtype, halves_away=True)
 
     def _centre_crop(self, image: Image.Image) -> Image.Image:
         """For a 224x224 input: the shorter side to 256, then the middle."""
