@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Literal
 
+from mcu_core.base.errors import ModelError
 from mcu_core.base.options import option
 from mcu_core.compiler.integer_backend import IntegerBackend, IntegerOptions
 from mcu_core.ir import Graph
@@ -43,7 +44,7 @@ class CmsisNnBackend(IntegerBackend):
     name = "cmsis-nn"
     description = "An ExecuTorch .pte of cortex_m operators, and C that calls CMSIS-NN"
     Options = CmsisNnOptions
-    simulators = ("qemu", "pte")
+    simulators = ("qemu", "pte", "reference")
     expected_failures = MappingProxyType(
         {
             case: f"ExecuTorch has no integer {operator}, so the .pte runs it in float"
@@ -58,12 +59,29 @@ class CmsisNnBackend(IntegerBackend):
     def serialize(self, lowered: Graph, context: Context) -> Sequence[Artifact]:
         from mcu_core.codegen.serialize import serialize_c
         from mcu_cortex_m.cmsis_nn.kernels import CmsisNnKernels
-        from mcu_cortex_m.cmsis_nn.pte import serialize_pte
 
         instruction_set = InstructionSet.of(context.target)
         c_context = replace(context, kernel_libraries=(CmsisNnKernels(instruction_set),))
         return [
             serialize_c(lowered, c_context, requires=("cmsis-nn",)),
-            serialize_pte(lowered, instruction_set, float_io=context.options.io == "float"),
+            *_pte_if_possible(lowered, instruction_set, context),
             graph_artifact(lowered),
         ]
+
+
+def _pte_if_possible(graph: Graph, isa: InstructionSet, context: Context) -> list[Artifact]:
+    """A model that must keep its bytes gets a .pte only if no float arithmetic is in it."""
+    from mcu_cortex_m.cmsis_nn.pte import serialize_pte
+
+    float_io = context.options.io == "float" and not context.keep_bytes
+    try:
+        pte = serialize_pte(graph, isa, float_io=float_io)
+    except ModelError as error:
+        reason = str(error)
+    else:
+        if not (context.keep_bytes and pte.fallbacks):
+            return [pte]
+        operators = ", ".join(dict.fromkeys(each.operator for each in pte.fallbacks))
+        reason = f"ExecuTorch would run {operators} in float, and so change the model's bytes."
+    context.diagnostics.warn(f"This build has its C, but no model.pte. {reason}")
+    return []

@@ -25,7 +25,7 @@ def bind(op: ir.Op, isa: InstructionSet) -> Call | None:
         return None
     match op:
         case ir.Conv2d():
-            return _regular(op, _geometry(op, op.window, op.weights.shape), op.weights, isa)
+            return _regular(op, geometry_of(op, op.window, op.weights.shape), op.weights, isa)
         case ir.DepthwiseConv2d():
             return _depthwise(op, isa)
         case ir.TransposeConv2d():
@@ -41,7 +41,7 @@ def bind(op: ir.Op, isa: InstructionSet) -> Call | None:
             geometry = Geometry((1, outer, count, inner), (1, 1, count, 1), (1, outer, 1, inner))
             return calls.Pool("max", geometry, (-128, 127))
         case ir.Add() | ir.Mul() | ir.Minimum() | ir.Maximum():
-            return _elementwise(op)
+            return bind_elementwise(op)
         case ir.Softmax():
             length = op.input.shape[-1]
             rows = op.input.size // length
@@ -53,7 +53,7 @@ def bind(op: ir.Op, isa: InstructionSet) -> Call | None:
     return None
 
 
-def _result(op: ir.Rescaling, channels: int | None = None) -> Requantization:
+def result_of(op: ir.Rescaling, channels: int | None = None) -> Requantization:
     rescale = op.rescale if channels is None else op.rescale.for_channels(channels)
     return Requantization(rescale, op.output.zero_point, op.clamp)
 
@@ -62,7 +62,7 @@ def _offsets(op: ir.Op) -> tuple[int, int]:
     return -op.inputs[0].zero_point, -op.inputs[1].zero_point
 
 
-def _geometry(op: ir.Op, window: ir.Window, filter_dims: Shape) -> Geometry:
+def geometry_of(op: ir.Op, window: ir.Window, filter_dims: Shape) -> Geometry:
     padding = window.padding[::2]
     return Geometry(
         op.input.shape, filter_dims, op.output.shape, window.stride, padding, window.dilation
@@ -93,7 +93,7 @@ def _convolution(
         -op.input.zero_point,
         weights.reshape(geometry.filter),
         op.bias.astype(np.int32),
-        _result(op, geometry.output[3]),
+        result_of(op, geometry.output[3]),
         scratch_bytes,
     )
 
@@ -140,14 +140,14 @@ def _depthwise(op: ir.DepthwiseConv2d, isa: InstructionSet) -> Call | None:
         # Helium would reorder the weights like this on every call, in scratch memory.
         weights = op.weights.transpose(2, 0, 1)[..., np.newaxis]
         return bind(ir.Conv2d(**{**vars(op), "weights": weights}), isa)
-    geometry = _geometry(op, op.window, (1, *op.weights.shape))
+    geometry = geometry_of(op, op.window, (1, *op.weights.shape))
     sizes = _sizes(geometry)
     scratch = buffer_bytes("depthwise_conv_wrapper", isa, ch_mult=op.depth_multiplier, **sizes)
     return _convolution("depthwise", op, geometry, op.weights, scratch)
 
 
 def _transposed(op: ir.TransposeConv2d, isa: InstructionSet) -> calls.Convolution | None:
-    geometry = _geometry(op, op.window, op.weights.shape)
+    geometry = geometry_of(op, op.window, op.weights.shape)
     extras = zip(geometry.output_padding, geometry.stride, strict=True)
     if op.groups > 1 or geometry.dilation != (1, 1) or not all(0 <= n < s for n, s in extras):
         return None
@@ -180,7 +180,7 @@ def _linear(op: ir.Linear, isa: InstructionSet) -> Call:
     if isa is InstructionSet.MVE:
         sums = (op.weights.sum(axis=1, dtype=np.int64) * offset + bias).astype(np.int32)
     rows = op.input.size // op.weights.shape[1]
-    call = calls.FullyConnected(rows, offset, op.weights, bias, sums, _result(op))
+    call = calls.FullyConnected(rows, offset, op.weights, bias, sums, result_of(op))
     # The convolution shares each loaded weight between rows.
     return pointwise(call, isa) if rows > 1 and op.rescale.per_channel else call
 
@@ -192,13 +192,15 @@ def _matmul(op: ir.Matmul, isa: InstructionSet) -> calls.BatchMatmul | None:
     if left[0] != right[0] or op.rescale.per_channel:
         return None
     scratch = buffer_bytes("fully_connected", isa, filter_nhwc=(right[2], 1, 1, right[1]))
-    return calls.BatchMatmul(left, right, (*left[:2], right[1]), _offsets(op), _result(op), scratch)
+    return calls.BatchMatmul(
+        left, right, (*left[:2], right[1]), _offsets(op), result_of(op), scratch
+    )
 
 
 def _pool(op: ir.Pool, isa: InstructionSet) -> calls.Pool | None:
     if op.window.extent != op.window.size:
         return None
-    geometry = replace(_geometry(op, op.window, (1, *op.window.size, 1)), dilation=(1, 1))
+    geometry = replace(geometry_of(op, op.window, (1, *op.window.size, 1)), dilation=(1, 1))
     if isinstance(op, ir.MaxPool):
         return calls.Pool("max", geometry, op.clamp)
     _, _, width, channels = op.output.shape
@@ -217,7 +219,7 @@ def _rows(op: ir.Op) -> calls.BroadcastRows | None:
     return calls.BroadcastRows((first.size // small.size, second.size // small.size), small.size)
 
 
-def _elementwise(op: ir.Add | ir.Mul | ir.Minimum | ir.Maximum) -> Call | None:
+def bind_elementwise(op: ir.Add | ir.Mul | ir.Minimum | ir.Maximum) -> Call | None:
     rows = _rows(op)
     if rows is None:
         return None
@@ -226,10 +228,10 @@ def _elementwise(op: ir.Add | ir.Mul | ir.Minimum | ir.Maximum) -> Call | None:
     if op.rescale.per_channel:
         return None
     if isinstance(op, ir.Mul):
-        return calls.Mul(rows, _offsets(op), _result(op))
+        return calls.Mul(rows, _offsets(op), result_of(op))
     if any(rescale.per_channel for rescale in op.input_rescales):
         return None
-    return calls.Add(rows, _offsets(op), op.input_rescales, op.left_shift, _result(op))
+    return calls.Add(rows, _offsets(op), op.input_rescales, op.left_shift, result_of(op))
 
 
 def _pad(op: ir.Pad) -> calls.Pad | None:

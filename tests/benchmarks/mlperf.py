@@ -1,10 +1,12 @@
 """The MLPerf Tiny models on emulated cores, beside TFLite Micro with CMSIS-NN.
 
 With MCU_CMSIS_NN set, also beside the `cmsis-nn` backend, which runs the same integer graph.
+With --files, the models are the official int8 files, found anywhere under that folder.
 """
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,13 @@ from tests.benchmarks.comparison import ratio
 from tests.support import mlperf
 
 _FIGURES = ("instructions", "ram_bytes", "flash_bytes")
+# As in mlcommons/tiny, and as in the corpus under MCU_DATA.
+_OFFICIAL_NAMES = {
+    "ds_cnn": ("kws_ref_model.tflite", "mlperf_kws_int8.tflite"),
+    "resnet8": ("pretrainedResnet_quant.tflite", "mlperf_ic_int8.tflite"),
+    "mobilenet": ("vww_96_int8.tflite", "mlperf_vww_int8.tflite"),
+    "autoencoder": ("ad01_int8.tflite", "mlperf_ad_int8.tflite"),
+}
 
 
 def lower(name):
@@ -26,8 +35,19 @@ def lower(name):
     return mcu.Pipeline(mlperf.model(name), (example,), calibration=samples).lowered
 
 
+def official_file(name, folder):
+    found = [path for each in _OFFICIAL_NAMES[name] for path in sorted(folder.rglob(each))]
+    if not found:
+        sys.exit(f"{folder} has no {_OFFICIAL_NAMES[name][0]}. Give a checkout of mlcommons/tiny.")
+    return found[0]
+
+
+def recorded_peers():
+    return json.loads((mlperf.folder() / "tflm_cmsis_nn.json").read_text())
+
+
 def beside_peer(ours, peer):
-    instructions, ram, flash = (peer[figure] for figure in _FIGURES)
+    instructions, ram, flash = (peer.get(figure) for figure in _FIGURES)
     return [
         *(ours.instructions, instructions, ratio(instructions, ours.instructions)),
         *(ours.ram_bytes, ram, ratio(ours.ram_bytes, ram)),
@@ -45,17 +65,25 @@ def beside_library(ours, theirs):
 
 
 def main():
-    arguments = comparison.parser(__doc__, mlperf.NAMES).parse_args()
+    parser = comparison.parser(__doc__, mlperf.NAMES)
+    parser.add_argument("--files", type=Path, help="a folder that holds the official .tflite files")
+    arguments = parser.parse_args()
     try:
-        peers = json.loads((mlperf.folder() / "tflm_cmsis_nn.json").read_text())
+        peers = recorded_peers()
     except pytest.skip.Exception as reason:
-        sys.exit(str(reason))
-    graphs = {n: comparison.integer_graph(n, lower, arguments.graphs) for n in arguments.model}
+        if not arguments.files:
+            sys.exit(f"{reason}, or give the official files with `make bench FILES=folder`")
+        peers = {}
+    if arguments.files:
+        paths = {name: official_file(name, arguments.files) for name in arguments.model}
+        graphs = {name: mcu.Pipeline(path).lowered for name, path in paths.items()}
+    else:
+        graphs = {n: comparison.integer_graph(n, lower, arguments.graphs) for n in arguments.model}
     for target in arguments.target:
         with_peer, with_library = [], []
         for name, graph in graphs.items():
             ours = comparison.profile(graph, target, arguments)
-            with_peer.append([name, *beside_peer(ours, peers[f"{name}/{target}"])])
+            with_peer.append([name, *beside_peer(ours, peers.get(f"{name}/{target}", {}))])
             if arguments.layers:
                 comparison.print_layers(f"{name} on {target}", ours)
             if comparison.has_cmsis_nn():
@@ -63,8 +91,8 @@ def main():
                 with_library.append([name, *beside_library(ours, theirs)])
         headings = ["model", "instructions", "peer", "peer / ours", "RAM", "peer", "ours / peer"]
         headings += ["flash", "peer", "ours / peer", "est. cycles"]
-        title = f"{target}, beside TFLite Micro with CMSIS-NN"
-        comparison.print_table(title, headings, with_peer, means=True)
+        title = f"{target}, beside TFLite Micro with CMSIS-NN" if peers else target
+        comparison.print_table(title, headings, with_peer, means=bool(peers))
         if with_library:
             headings = ["model", "instructions", "over ours", "est. cycles", "over ours"]
             title = f"{target}, the cmsis-nn backend"

@@ -8,7 +8,7 @@ import numpy as np
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, integer, struct
 from mcu_core.codegen.portable.loops import axes_of, nest, strides_of, unrolling
-from mcu_core.codegen.portable.rescaling import centred, range_fields, window_fields
+from mcu_core.codegen.portable.rescaling import centred, pairs, range_fields, window_fields
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Rescale, Rescaling, Tensor, Window
 from mcu_core.ir.analysis.overlap import row_lead, window_lead
@@ -41,7 +41,7 @@ def byte_lead(source: Tensor, output: Tensor, window: Window) -> int:
 
 def wide_pairs(rescale: Rescale) -> Array:
     """Rows of the reduced multiplier and the bits to shift out."""
-    return np.stack([reduced_multiplier(rescale), 15 - rescale.shift], -1).astype(np.int32)
+    return pairs(Rescale(reduced_multiplier(rescale), 15 - rescale.shift))
 
 
 def window_params(

@@ -36,7 +36,7 @@ def widened(
     weights = twin.weights
     if twin.weight_bits == 8 and draw.one_in(2):
         weights = np.where(weights == -127, -128, weights).astype(np.int8)
-    op = kind(**_fields(twin) | {"inputs": (x,), "outputs": (y,), "weights": weights})
+    op = dataclasses.replace(kind(**_fields(twin)), inputs=(x,), outputs=(y,), weights=weights)
     filters = op.filters.astype(np.int64)
     spread = x.reach / 2 * math.sqrt((filters**2).sum(axis=1).mean() + 1)
     if draw.one_in(10):
@@ -96,5 +96,5 @@ def avg_pool(draw: Draw) -> wide.WideAvgPool:
 def softmax(draw: Draw) -> WideSoftmax:
     shape = (draw.batch(), draw.between(1, 4), draw.pick((draw.channels(), 10, 300)))
     x, y = draw.tensor(shape, "int16"), draw.tensor(shape, "int16")
-    parameters = WideSoftmax.parameters(2.0 ** draw.arrays.uniform(-17, 1))
+    parameters: dict[str, Any] = WideSoftmax.parameters(2.0 ** draw.arrays.uniform(-17, 1))
     return WideSoftmax(name="op", inputs=(x,), outputs=(y,), **parameters)

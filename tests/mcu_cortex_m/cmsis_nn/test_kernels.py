@@ -25,6 +25,10 @@ CALLED = [
     *("minimum", "maximum", "softmax", "max_pool", "avg_pool", "reduce_max", "transpose", "pad"),
     *EDGES,
 ]
+WIDE = [
+    *("wide_conv2d", "wide_depthwise_conv2d", "wide_linear", "wide_matmul", "wide_max_pool"),
+    *("wide_avg_pool", "wide_softmax", "fine_softmax", "wrapping_conv2d"),
+]
 FAULTS = {
     "misplaced_rows": transposed_of(Draw(0), (1, 4, 4, 8), 4, (4, 4), (2, 2), (1, 1)),
     "scratch_overrun": transposed_of(Draw(1), (2, 1, 9, 4), 4, (1, 1), (1, 2)),
@@ -50,7 +54,14 @@ def check_library(ops, core):
 @pytest.mark.parametrize("core", CORES)
 def test_every_function_gives_the_references_bytes(core):
     report = check_library([op for kind in CALLED for op in sample(kind, 8)], core)
-    assert len(report.kernels) == 15
+    assert len([name for name in report.kernels if name.endswith("_s8")]) == 15
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_every_16_bit_function_gives_the_references_bytes(core):
+    ops = [op for kind in WIDE for op in sample(kind, 12)] + sample("add", 300) + sample("mul", 300)
+    report = check_library([op for op in ops if op.output.dtype == "int16"], core)
+    assert len(report.kernels) == 10
 
 
 @pytest.mark.slow

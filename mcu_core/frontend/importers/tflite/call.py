@@ -113,7 +113,7 @@ class Call:
 
 
 class Mover(ABC, Generic[V]):
-    """Moves values about. With these, `movement.py` serves both graphs and the constants."""
+    """Moves values about. With these, `movement/` serves both graphs and the constants."""
 
     @abstractmethod
     def operand(self, call: Call, index: int) -> V:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.frontend.importers.tflite.call import Call, Mover, V, checked_shape, require
-from mcu_core.frontend.importers.tflite.movement import cut
+from mcu_core.frontend.importers.tflite.movement.shapes import cut
 
 _DEFAULT_PER_CLASS = 100
 

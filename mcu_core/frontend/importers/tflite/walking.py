@@ -26,6 +26,7 @@ from mcu_core.frontend.importers.tflite.call import (
     require,
 )
 from mcu_core.frontend.importers.tflite.model import FileModel, FileTensor, Node, Subgraph
+from mcu_core.frontend.importers.tflite.movement.arrays import Constants
 
 _CONTROL = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE", "IF", "WHILE")
 _MAX_NESTING = 16
@@ -155,7 +156,7 @@ class Walker(Generic[V]):
         if node.kind in constants.SHAPE_RULES:
             return self._declare(node, [constants.SHAPE_RULES[node.kind](self._shape(values[0]))])
         if folding := self._folding(call):
-            result = folding(constants.Constants(), call)
+            result = folding(Constants(), call)
         elif node.kind in movement.rules:
             result = movement.rules[node.kind](self._target, call)
         else:
@@ -179,7 +180,7 @@ class Walker(Generic[V]):
 
     def _declare(self, node: Node, results: Sequence[Any]) -> list[Any]:
         """Holds the results to the shapes and types that the file declares."""
-        declared = {}
+        declared: dict[FileTensor, Any] = {}
         for tensor, value in zip(node.outputs, results, strict=True):
             shape = self._settled_shape(tensor, self._shape(value))
             if isinstance(value, np.ndarray):

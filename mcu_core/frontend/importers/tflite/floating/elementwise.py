@@ -5,7 +5,7 @@ from typing import Any
 
 from mcu_core.frontend.importers.tflite.call import COMPARISONS, Call, Rules, axis_of
 from mcu_core.frontend.importers.tflite.floating.builder import FloatBuilder, dtype_in_graph
-from mcu_core.frontend.importers.tflite.movement import choice_shape
+from mcu_core.frontend.importers.tflite.movement.shapes import choice_shape
 from mcu_core.frontend.importers.tflite.windows import RELU_LIMITS, reduced_axes
 from mcu_core.fx.builder import Operand, aten, is_float, rank_of, shape_of
 

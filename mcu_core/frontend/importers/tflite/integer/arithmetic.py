@@ -55,7 +55,7 @@ def _sub(b: IntegerBuilder, call: Call) -> ir.Tensor:
     wiring = {
         name: getattr(exact, name) for name in ("name", "inputs", "outputs", "origin", "clamp")
     }
-    add = ir.Add(**wiring, **fields | {"input_rescales": (first, negated)})
+    add = replace(ir.Add(**wiring, **fields), input_rescales=(first, negated))
     if result.dtype == "int8":
         pairs = np.ix_(*(all_values(x) + x.zero_point for x in add.inputs))
         same = np.array_equal(add.compute(*pairs), exact.compute(*pairs))

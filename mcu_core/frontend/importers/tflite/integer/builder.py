@@ -148,7 +148,7 @@ class IntegerBuilder(Target[ir.Tensor]):
         """An input or a state. A float one must lead to nothing but one quantization."""
         if not tensor.is_float:
             return self.tensor(name, shape, grid_of(tensor))
-        grids, pending, seen = set(), [tensor], {tensor}
+        grids, pending, seen = set[Grid](), [tensor], {tensor}
         while pending:
             for node in self._readers.get(pending.pop(), ()):
                 if node and node.kind == "QUANTIZE":

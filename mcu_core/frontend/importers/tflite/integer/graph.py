@@ -56,7 +56,7 @@ def integer_graph(model: FileModel, request: ImportRequest) -> ir.Graph:
     free = [port for port in input_ports if port.fixed is None]
     try:
         inputs = {port.name: b.source(port.name, port.tensor, port.shape) for port in free}
-        results = walker.run([inputs.get(port.name, port.fixed) for port in input_ports])
+        results = walker.run([inputs[x.name] if x.fixed is None else x.fixed for x in input_ports])
         b.start_layer(output_ports[0].name)
         outputs = [_output(b, *pair) for pair in zip(output_ports, results, strict=True)]
         b.start_layer(f"{output_ports[0].name}/state")

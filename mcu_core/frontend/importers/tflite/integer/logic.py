@@ -6,7 +6,7 @@ from mcu_core import ir
 from mcu_core.frontend.importers.tflite.call import COMPARISONS, Call, Rules, require
 from mcu_core.frontend.importers.tflite.integer.builder import IntegerBuilder, grid_of
 from mcu_core.frontend.importers.tflite.integer.operands import aligned, all_values
-from mcu_core.frontend.importers.tflite.movement import choice_shape
+from mcu_core.frontend.importers.tflite.movement.shapes import choice_shape
 from mcu_core.ir.grids import Grid
 from mcu_core.ir.ops.integers import IntegerArithmetic, Select
 

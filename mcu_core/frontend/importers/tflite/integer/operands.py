@@ -11,7 +11,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.frontend.importers.tflite.call import Call, FloatOperatorError, require
 from mcu_core.frontend.importers.tflite.integer.builder import IN_FLOAT, IntegerBuilder, grid_of
 from mcu_core.frontend.importers.tflite.model import FileTensor
-from mcu_core.frontend.importers.tflite.movement import with_rank
+from mcu_core.frontend.importers.tflite.movement.shapes import with_rank
 from mcu_core.frontend.importers.tflite.windows import activation_limits
 from mcu_core.ir.grids import Grid
 from mcu_core.ir.ops.wide_softmax import round_half_away

@@ -11,7 +11,7 @@ from mcu_core.frontend.importers.tflite.call import Call, Rules, checked_shape, 
 from mcu_core.frontend.importers.tflite.integer.builder import IntegerBuilder, grid_of
 from mcu_core.frontend.importers.tflite.integer.operands import activation, fused_clamp
 from mcu_core.frontend.importers.tflite.model import FileTensor
-from mcu_core.frontend.importers.tflite.movement import with_rank
+from mcu_core.frontend.importers.tflite.movement.shapes import with_rank
 from mcu_core.frontend.importers.tflite.windows import linear_shapes, window_over
 from mcu_core.ir.ops import wide
 from mcu_core.ir.ops.tflite_weighted import WrappingConv2d

@@ -1,4 +1,4 @@
-"""Operators that only move values, for the integer graph, the float graph and constants alike."""
+"""Reshapes, slices, joins and pads."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,6 @@ from mcu_core.frontend.importers.tflite.call import (
     checked_shape,
     require,
 )
-from mcu_core.frontend.importers.tflite.windows import resized_shape, source_positions
 
 rules = Rules()
 
@@ -36,10 +35,6 @@ def choice_shape(call: Call, condition: Shape, values: Shape) -> Shape:
     return condition + (1,) * (len(values) - len(condition)) * (call.kind == "SELECT")
 
 
-def _regroup(b: Mover[V], x: V, split: Sequence[int], order: Sequence[int], shape: Any) -> V:
-    return b.reshape(b.transpose(b.reshape(x, split), order), shape)
-
-
 def _part(b: Mover[V], call: Call, x: V, axes: Sequence[range]) -> V | Array:
     """A part with no values is a constant. Loops make those, and join them to others."""
     return b.slice(x, axes) if all(axes) else np.zeros(list(map(len, axes)), call.output.dtype)
@@ -49,7 +44,8 @@ def _part(b: Mover[V], call: Call, x: V, axes: Sequence[range]) -> V | Array:
 def _reshape(b: Mover[V], call: Call) -> V:
     x, declared = b.operand(call, 0), call.output
     size = math.prod(b.shape(x))
-    if declared.size == size and not declared.free_axes:
+    is_given = call.has(1) or "new_shape" in call.node.options
+    if declared.size == size and not (declared.free_axes and is_given):
         return b.reshape(x, declared.shape)
     sizes = call.integers(1) if call.has(1) else np.ravel(call["new_shape"])[:8].tolist()
     rest = size // abs(math.prod(sizes))
@@ -65,7 +61,7 @@ def _squeeze(b: Mover[V], call: Call) -> V:
     return b.reshape(x, [size for axis, size in enumerate(shape) if axis not in axes])
 
 
-def _with_axis(b: Mover[V], x: V, axis: int) -> V:
+def with_axis(b: Mover[V], x: V, axis: int) -> V:
     shape = b.shape(x)
     place = axis_of(axis, len(shape) + 1)
     return b.reshape(x, (*shape[:place], 1, *shape[place:]))
@@ -74,7 +70,7 @@ def _with_axis(b: Mover[V], x: V, axis: int) -> V:
 @rules.on("EXPAND_DIMS")
 def _expand_dims(b: Mover[V], call: Call) -> V:
     (axis,) = call.integers(1)
-    return _with_axis(b, b.operand(call, 0), axis)
+    return with_axis(b, b.operand(call, 0), axis)
 
 
 @rules.on("TRANSPOSE")
@@ -159,7 +155,7 @@ def _unpack(b: Mover[Any], call: Call) -> list[Any]:
     return [b.reshape(part, shape[:axis] + shape[axis + 1 :]) for part in parts]
 
 
-def _joined(b: Mover[V], parts: Sequence[V], axis: int) -> V:
+def joined(b: Mover[V], parts: Sequence[V], axis: int) -> V:
     axis = axis_of(axis, len(b.shape(parts[0])))
     checked_shape([sum(math.prod(b.shape(part)) for part in parts)])
     return b.concat(parts, axis) if len(parts) > 1 else parts[0]
@@ -169,13 +165,13 @@ def _joined(b: Mover[V], parts: Sequence[V], axis: int) -> V:
 def _concatenation(b: Mover[V], call: Call) -> V:
     require(not call["fused_activation_function"], "it has a fused activation")
     filled = [i for i, x in enumerate(call.values) if not call.is_constant(i) or x.size] or [0]
-    return _joined(b, [b.operand(call, index) for index in filled], call["axis"])
+    return joined(b, [b.operand(call, index) for index in filled], call["axis"])
 
 
 @rules.on("PACK")
 def _pack(b: Mover[V], call: Call) -> V:
-    parts = [_with_axis(b, b.operand(call, i), call["axis"]) for i in range(len(call.values))]
-    return _joined(b, parts, call["axis"])
+    parts = [with_axis(b, b.operand(call, i), call["axis"]) for i in range(len(call.values))]
+    return joined(b, parts, call["axis"])
 
 
 def _pairs(b: Mover[V], x: V, widths: Sequence[int]) -> list[tuple[int, int]]:
@@ -186,7 +182,7 @@ def _pairs(b: Mover[V], x: V, widths: Sequence[int]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _padded(b: Mover[V], call: Call, x: V, widths: Sequence[int], fill: Array | None = None) -> V:
+def padded(b: Mover[V], call: Call, x: V, widths: Sequence[int], fill: Array | None = None) -> V:
     value = np.array(call.output.zero_point) if fill is None else fill.reshape(())
     return b.pad(x, _pairs(b, x, widths), value, call.output) if any(widths) else x
 
@@ -194,7 +190,7 @@ def _padded(b: Mover[V], call: Call, x: V, widths: Sequence[int], fill: Array | 
 @rules.on("PAD", "PADV2")
 def _pad(b: Mover[V], call: Call) -> V:
     fill = call.constant(2) if call.has(2) else None
-    return _padded(b, call, b.operand(call, 0), call.integers(1), fill)
+    return padded(b, call, b.operand(call, 0), call.integers(1), fill)
 
 
 @rules.on("MIRROR_PAD")
@@ -206,7 +202,7 @@ def _mirror_pad(b: Mover[V], call: Call) -> V:
         first, last = whole[skipped:][:before][::-1], whole[::-1][skipped:][:after]
         if (len(first), len(last)) != (before, after):
             raise ValueError("its padding is wider than its input")
-        x = _joined(b, [cut(b, x, axis, part) for part in (first, whole, last) if part], axis)
+        x = joined(b, [cut(b, x, axis, part) for part in (first, whole, last) if part], axis)
     return x
 
 
@@ -229,7 +225,7 @@ def _fill(b: Mover[V], call: Call) -> V:
     return b.broadcast(b.reshape(b.operand(call, 1), [1] * len(shape)), shape)
 
 
-def _repeated(b: Mover[V], x: V, counts: Sequence[int], each: bool) -> V:
+def repeated(b: Mover[V], x: V, counts: Sequence[int], each: bool) -> V:
     """Repeats each index along an axis, or else the whole axis."""
     pairs = list(zip(b.shape(x), counts, strict=True))
     narrow, wide = (
@@ -242,110 +238,7 @@ def _repeated(b: Mover[V], x: V, counts: Sequence[int], each: bool) -> V:
 
 @rules.on("TILE")
 def _tile(b: Mover[V], call: Call) -> V:
-    return _repeated(b, b.operand(call, 0), call.integers(1), each=False)
-
-
-@rules.on("RESIZE_NEAREST_NEIGHBOR")
-def _resize_nearest(b: Mover[V], call: Call) -> V:
-    x, sources = b.operand(call, 0), []
-    before = b.shape(x)
-    after = resized_shape(call, before)
-    for inputs, outputs in zip(before[1:3], after[1:3], strict=True):
-        positions = source_positions(call, inputs, outputs).astype(np.float64)
-        nearest = np.floor(positions + (0.5 if call["align_corners"] else 0))
-        sources.append(np.minimum(nearest, inputs - 1).astype(np.int32))
-    counts = [new // old for old, new in zip(before, after, strict=True)]
-    repeats = (np.repeat(np.arange(before[axis]), counts[axis]) for axis in (1, 2))
-    if all(map(np.array_equal, sources, repeats)):
-        return _repeated(b, x, counts, each=True)
-    return b.take(b.take(x, sources[1], 2), sources[0], 1)
-
-
-def _taken(b: Mover[V], x: V, indices: Any, index_shape: Sequence[int], axis: int) -> V:
-    shape = b.shape(x)
-    result = checked_shape([*shape[:axis], *index_shape, *shape[axis + 1 :]])
-    if not isinstance(indices, np.ndarray):
-        return b.reshape(b.take(x, b.reshape(indices, [math.prod(index_shape)]), axis), result)
-    flat = indices.ravel()
-    if flat.dtype.kind not in "iu" or flat.min() < 0 or flat.max() >= shape[axis]:
-        raise ValueError("an index is out of range")
-    run = range(int(flat[0]), int(flat[0]) + flat.size)
-    taken = cut(b, x, axis, run) if np.array_equal(flat, run) else b.take(x, flat, axis)
-    return b.reshape(taken, result)
-
-
-@rules.on("GATHER", "EMBEDDING_LOOKUP")
-def _gather(b: Mover[V], call: Call) -> V:
-    table, chooser = (0, 1) if call.kind == "GATHER" else (1, 0)
-    x, indices = b.operand(call, table), call.values[chooser]
-    shape, index_shape = (
-        b.shape(x),
-        indices.shape if call.is_constant(chooser) else b.shape(indices),
-    )
-    axis, batched = axis_of(call["axis"], len(shape)), call["batch_dims"] % (len(index_shape) + 1)
-    require(call["batch_dims"] >= 0 or not batched, "its batch_dims is negative")
-    require(math.prod(shape[:batched]) == 1, "it has other indices for each batch")
-    return _taken(b, x, indices, index_shape[batched:], axis)
-
-
-@rules.on("GATHER_ND")
-def _gather_nd(b: Mover[V], call: Call) -> V:
-    x, indices = b.operand(call, 0), call.constant(1)
-    shape, depth = b.shape(x), indices.shape[-1]
-    flat = np.asarray(np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), shape[:depth]))
-    return _taken(b, b.reshape(x, [math.prod(shape[:depth]), *shape[depth:]]), flat, flat.shape, 0)
-
-
-@rules.on("SPACE_TO_DEPTH")
-def _space_to_depth(b: Mover[V], call: Call) -> V:
-    x, block = b.operand(call, 0), call["block_size"]
-    batch, height, width, channels = b.shape(x)
-    split = (batch, height // block, block, width // block, block, channels)
-    shape = (batch, height // block, width // block, block * block * channels)
-    return _regroup(b, x, split, (0, 1, 3, 2, 4, 5), shape)
-
-
-@rules.on("DEPTH_TO_SPACE")
-def _depth_to_space(b: Mover[V], call: Call) -> V:
-    x, block = b.operand(call, 0), call["block_size"]
-    batch, height, width, channels = b.shape(x)
-    split = (batch, height, width, block, block, channels // block**2)
-    return _regroup(
-        b, x, split, (0, 1, 3, 2, 4, 5), (batch, height * block, width * block, split[5])
-    )
-
-
-def _as_image(b: Mover[V], call: Call) -> tuple[V, list[int], list[int]]:
-    """The input, blocks and margins of a move between space and batch, with two spatial axes."""
-    x, blocks, margins = b.operand(call, 0), call.integers(1), call.integers(2)
-    if len(b.shape(x)) == 3:
-        return _with_axis(b, x, 2), [*blocks, 1], [*margins, 0, 0]
-    return x, blocks, margins
-
-
-@rules.on("SPACE_TO_BATCH_ND")
-def _space_to_batch(b: Mover[V], call: Call) -> V:
-    x, (down, across), margins = _as_image(b, call)
-    x = _padded(b, call, x, [0, 0, *margins, 0, 0])
-    batch, height, width, channels = b.shape(x)
-    split = (batch, height // down, down, width // across, across, channels)
-    spatial = (height // down, width // across)[: len(call.integers(1))]
-    return _regroup(b, x, split, (2, 4, 0, 1, 3, 5), (down * across * batch, *spatial, channels))
-
-
-@rules.on("BATCH_TO_SPACE_ND")
-def _batch_to_space(b: Mover[V], call: Call) -> V:
-    x, (down, across), (top, bottom, left, right) = _as_image(b, call)
-    batch, height, width, channels = b.shape(x)
-    split = (down, across, batch // (down * across), height, width, channels)
-    x = _regroup(
-        b, x, split, (2, 3, 0, 4, 1, 5), (split[2], height * down, width * across, channels)
-    )
-    rows, columns = range(top, height * down - bottom), range(left, width * across - right)
-    if min(top, bottom, left, right) < 0 or not rows or not columns:
-        raise ValueError("its crops do not fit")
-    x = b.slice(x, [range(split[2]), rows, columns, range(channels)])
-    return b.reshape(x, (split[2], *(len(rows), len(columns))[: len(call.integers(1))], channels))
+    return repeated(b, b.operand(call, 0), call.integers(1), each=False)
 
 
 @rules.on("DYNAMIC_UPDATE_SLICE")
@@ -361,5 +254,5 @@ def _update_slice(b: Mover[V], call: Call) -> V:
             [b.slice(x, [*spans[:axis], side, *map(range, shape[axis + 1 :])])] if side else []
             for side in (range(span.start), range(span.stop, shape[axis]))
         )
-        update = _joined(b, [*before, update, *after], axis)
+        update = joined(b, [*before, update, *after], axis)
     return update
