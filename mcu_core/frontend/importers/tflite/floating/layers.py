@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mcu_core.frontend.importers.tflite.call import Call, Rules, checked_shape
+from mcu_core.frontend.importers.tflite.call import Call, Rules, checked_shape, require
 from mcu_core.frontend.importers.tflite.floating.builder import FloatBuilder
 from mcu_core.frontend.importers.tflite.lstm import (
     BIASES,
@@ -27,6 +27,9 @@ from mcu_core.fx.builder import Operand, aten, rank_of, shape_of
 rules = Rules()
 
 _CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
+# From here on tanh is within 3e-7 of 1, so an LSTM's clip matters only to its next step.
+_HARMLESS_CLIP = 8
+_MOST_STEPS = 1000
 
 
 @rules.on("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -146,6 +149,10 @@ def _lstm(b: FloatBuilder, call: Call) -> Any:
     hidden, cell = (b.reshape(b.operand(call, index), (1, batch, size)) for index in (HIDDEN, CELL))
     clip = call["cell_clip"] if call["cell_clip"] > 0 else math.inf
     outputs: list[Operand] = []
+    # torch's layer has no clip, so one that has is run a step at a time.
+    require(
+        clip == math.inf or steps <= _MOST_STEPS, f"it clips its cell in over {_MOST_STEPS} steps"
+    )
     if clip == math.inf:
         sequence, hidden, cell = _torch_lstm(b, x, hidden, cell, weights)
         outputs.append(sequence)
@@ -161,10 +168,6 @@ def _lstm(b: FloatBuilder, call: Call) -> Any:
     call.assign(HIDDEN, b.reshape(hidden, (batch, size)))
     call.assign(CELL, b.reshape(cell, (batch, size)))
     return b.transpose(b.concat(outputs, 0), order)
-
-
-# From here on tanh is within 3e-7 of 1, so the clip matters only to the next step.
-_HARMLESS_CLIP = 8
 
 
 def _torch_lstm(b: FloatBuilder, x: Operand, hidden: Operand, cell: Operand, weights: Any) -> Any:
