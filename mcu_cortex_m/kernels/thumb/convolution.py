@@ -221,7 +221,7 @@ class _Convolution:
         assert isinstance(self.tile, DspTile)
         step, widening, outputs = self.tile.prices()
         per_tile = steps * widening + passes * (steps * step + outputs)
-        return per_tile * self.geometry.columns.outputs / self.tile.pixels
+        return float(per_tile * self.geometry.columns.outputs / self.tile.pixels)
 
     def _point_at_waiting(self, register: str) -> None:
         self.asm(f"ldr {register}, {self.scratch}")

@@ -50,7 +50,7 @@ class Gather(Windows):
         """[step, depth]: which value of the window each operand holds, or -1 for none."""
         index = self.patch.offsets()[:, :: self.item] // self.item
         if not isinstance(self.tile, DspTile):
-            return index.reshape(-1, 1)
+            return np.asarray(index).reshape(-1, 1)
         whole = self.patch.length // 4 * 4 // self.item
         words = index[:, :whole].ravel()
         if self.item == 1:

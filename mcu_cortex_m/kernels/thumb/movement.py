@@ -117,8 +117,9 @@ def gather(op: Gather, style: Style) -> Kernel | None:
     values, indices = op.inputs
     axis = op.axis % len(values.shape)
     count, run = values.shape[axis], math.prod(values.shape[axis + 1 :]) * item_bytes(values)
-    known = indices.data is not None and 0 <= indices.data.min() <= indices.data.max() < count
-    if not known or run not in _SUFFIXES or count * run > 2**16 or op.output.size < _FEWEST_VALUES:
+    if indices.data is None or not 0 <= indices.data.min() <= indices.data.max() < count:
+        return None
+    if run not in _SUFFIXES or count * run > 2**16 or op.output.size < _FEWEST_VALUES:
         return None
     asm, suffix = (
         Assembly("const void *input", "void *output", "const uint16_t *offsets"),

@@ -86,6 +86,14 @@ def test_few_instructions_are_not_slow_ones(target, most):
     assert layer.estimated_cycles / layer.macs < most
 
 
+@pytest.mark.parametrize(("target", "most"), [("cortex-m0plus", 3.1), ("cortex-m7", 0.6)])
+def test_cycles_for_each_product(target, most):
+    build_of(target=target)  # skips without the tools
+    op = like_trained(conv2d_of(Draw(0), (1, 6, 6, 64), 64, ir.Window((1, 1))))
+    profile = build_graph(ir.Graph.of([op], op.inputs, op.outputs), target).profile("qemu")
+    assert profile.estimated_cycles / op.macs < most
+
+
 @on_both_cores
 def test_optimizing_for_size_shrinks_code_and_constants(target):
     fast, small = (profile(target, optimize) for optimize in ("speed", "size"))

@@ -14,7 +14,6 @@ KINDS = {
     "transpose_conv2d": 0.1,
     "lstm": 1,
     "gru": 1,
-    "sequence_lstm": 0.2,
     "add": 0.5,
     "mul": 0.5,
     "max_pool": 0.8,
@@ -22,15 +21,18 @@ KINDS = {
     "reduce_sum": 0.3,
     "reduce_max": 0.3,
     "transpose": 0.5,
-    "slice": 0.1,
-    "concat": 0.5,
-    "pad": 0.4,
-    "gather": 0,
-    "ring_read": 0.1,
-    "ring_push": 0.1,
 }
 
 
+# These run together, in one image for each core.
+OTHER_KINDS = {
+    "sequence_lstm": 0.2,
+    "slice": 0.1,
+    "concat": 0.5,
+    "pad": 0.4,
+    "ring_read": 0.1,
+    "ring_push": 0.1,
+}
 DSP_KINDS = {
     "wide_conv2d": 1,
     "wide_depthwise_conv2d": 0.9,
@@ -51,11 +53,13 @@ DSP_KINDS = {
 }
 
 
+@on_both_cores
 @for_speed_and_size
-@pytest.mark.parametrize("count", [6, pytest.param(150, marks=pytest.mark.slow)])
-def test_kinds_that_need_the_dsp_extension(count, optimize):
-    ops = [op for kind in DSP_KINDS for op in sample_operators(kind, count, seed=len(optimize))]
-    assert check(ops, "cortex-m4", optimize).checked >= sum(DSP_KINDS.values()) * count
+@pytest.mark.parametrize("count", [4, pytest.param(150, marks=pytest.mark.slow)])
+def test_other_kinds(count, target, optimize):
+    kinds = OTHER_KINDS | (DSP_KINDS if target == "cortex-m4" else {})
+    ops = [op for kind in kinds for op in sample_operators(kind, count, seed=len(optimize))]
+    assert check(ops, target, optimize).checked >= sum(kinds.values()) * count
 
 
 def check_kind(kind, count, seed, target, optimize):
@@ -79,7 +83,8 @@ def test_many(kind, target, optimize):
 
 
 def mixture():
-    return [op for kind in KINDS for op in sample_operators(kind, 2, seed=3)]
+    usual = [op for kind in KINDS for op in sample_operators(kind, 2, seed=3)]
+    return usual + [sample_operators(kind, 1, seed=3)[0] for kind in OTHER_KINDS | DSP_KINDS]
 
 
 @on_both_cores

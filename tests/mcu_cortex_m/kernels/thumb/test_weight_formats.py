@@ -8,6 +8,7 @@ import pytest
 from mcu_core import ir
 from mcu_core.compiler.pipeline import build_graph
 from mcu_core.ir.ops import wide
+from mcu_core.ir.ops.wide_softmax import WideSoftmax
 from mcu_core.ir.random.weighted import conv2d_of, depthwise_conv2d_of, linear_of
 from mcu_core.ir.random.wide import widened
 from mcu_core.testing.kernels import Draw, sample_operators
@@ -15,7 +16,7 @@ from mcu_cortex_m.kernels.thumb.emit import Style
 from mcu_cortex_m.kernels.thumb.products import Products
 from mcu_cortex_m.kernels.thumb.wide import for_layer, twin_of
 from tests.support.firmware import build_of
-from tests.support.thumb import check, like_trained, on_each_instruction_set, renamed, same
+from tests.support.thumb import check, like_trained, on_each_instruction_set, pool, renamed, same
 
 WIDE = {
     ir.Conv2d: wide.WideConv2d,
@@ -71,27 +72,52 @@ def test_weights_of_minus_128(target):
     assert check(ops, target).checked == len(ops)
 
 
+def variants():
+    """For each layer: its int8 form, its int16 one, and perhaps one with 4-bit weights."""
+    draw, halving = Draw(0), ir.Window((2, 2), (2, 2))
+    layers = {
+        "3x3": conv2d_of(draw, (1, 8, 8, 32), 32, same(3)),
+        "first": conv2d_of(draw, (1, 12, 12, 3), 8, same(3, stride=2)),
+        "1x1": conv2d_of(draw, (1, 6, 6, 64), 64, same(1)),
+        "linear": linear_of(draw, (1, 256), 64),
+        "depthwise": depthwise_conv2d_of(draw, (1, 12, 12, 16), same(3)),
+        "winograd": conv2d_of(draw, (1, 16, 32, 16), 16, same(3)),
+    }
+    for name, op in layers.items():
+        yield name, [op := like_trained(op), in_int16(op), in_four_bits(op)]
+
+    def twin(op, kind, **fields):
+        inputs, outputs = (
+            tuple(replace(x, dtype="int16", zero_point=0) for x in side)
+            for side in (op.inputs, op.outputs)
+        )
+        return [op, kind(name="op", inputs=inputs, outputs=outputs, **fields)]
+
+    for narrow, kind in ((ir.MaxPool, wide.WideMaxPool), (ir.AvgPool, wide.WideAvgPool)):
+        yield narrow.kind, twin(pool(narrow, (1, 16, 16, 16), halving), kind, window=halving)
+    x, y = (ir.Tensor("x", (2, rows, 32), zero_point=3) for rows in (16, 24))
+    z = ir.Tensor("z", (2, 16, 24))
+    op = ir.Matmul(name="op", inputs=(x, y), outputs=(z,), rescale=ir.Rescale.of(0.0013))
+    yield "matmul", twin(op, wide.WideMatmul, rescale=ir.Rescale.of(5e-6), clamp=(-32768, 32767))
+    shares = replace(x, zero_point=-128)
+    op = ir.Softmax(name="op", inputs=(x,), outputs=(shares,), **ir.Softmax.parameters(0.1))
+    yield "softmax", twin(op, WideSoftmax, **WideSoftmax.parameters(0.0004))
+
+
 def test_what_int16_and_4_bits_cost_beside_int8():
     build_of(target="cortex-m4")  # skips without the tools
-    draw = Draw(0)
-    layers = [
-        conv2d_of(draw, (1, 8, 8, 32), 32, same(3)),
-        conv2d_of(draw, (1, 12, 12, 3), 8, same(3, stride=2)),
-        conv2d_of(draw, (1, 6, 6, 64), 64, same(1)),
-        linear_of(draw, (1, 256), 64),
-        depthwise_conv2d_of(draw, (1, 12, 12, 16), same(3)),
-    ]
-    forms = {"int8": lambda op: op, "int16": in_int16, "4 bits": in_four_bits}
-    ops = [
-        renamed(form(like_trained(op)), f"{name} {index}")
-        for index, op in enumerate(layers)
-        for name, form in forms.items()
-    ]
-    graph = ir.Graph.of(ops, [op.input for op in ops], [op.output for op in ops])
+    groups = {
+        name: [renamed(op, f"{name} {index}") for index, op in enumerate(forms)]
+        for name, forms in variants()
+    }
+    ops = [op for forms in groups.values() for op in forms]
+    graph = ir.Graph.of(ops, [x for op in ops for x in op.inputs], [op.output for op in ops])
     profile = build_graph(graph, "cortex-m4").profile("qemu", {"cycles": False})
     costs = {layer.name: layer for layer in profile.layers}
-    for index in range(len(layers)):
-        int8, int16, nibbles = (costs[f"{name} {index}"] for name in forms)
-        assert int16.instructions <= 2.2 * int8.instructions
-        assert nibbles.instructions <= 1.4 * int8.instructions
-    assert costs["4 bits 0"].flash_bytes < 0.55 * costs["int8 0"].flash_bytes
+    for name, (int8, *others) in groups.items():
+        ratios = [costs[op.name].instructions / costs[int8.name].instructions for op in others]
+        print(name, *(f"{ratio:.2f}" for ratio in ratios))
+        assert ratios[0] <= 2.2
+        # Winograd's transformed weights do not fit 4 bits.
+        assert all(ratio <= (1.8 if name == "winograd" else 1.4) for ratio in ratios[1:])
+    assert costs["3x3 2"].flash_bytes < 0.55 * costs["3x3 0"].flash_bytes
