@@ -28,6 +28,8 @@ class Style:
     core: CoreTiming | None = None
     # Whether the layer is a wide operator, though it is described by its int8 twin's class.
     wide: bool = False
+    # How hard the scheduler searches.
+    effort: int = 1
 
     @property
     def dual_issue(self) -> bool:
@@ -46,11 +48,11 @@ class Style:
     def cycles(self, asm: Assembly) -> int:
         """What straight-line code costs in a loop, once it is ordered for the core."""
         assert self.core
-        return self.core.cycles(schedule(asm.lines, self.core), looping=True)
+        return self.core.cycles(schedule(asm.lines, self.core, effort=self.effort), looping=True)
 
     def finish(self, asm: Assembly, kind: str, summary: str) -> Function:
         if self.core:
-            asm.lines = schedule(asm.lines, self.core)
+            asm.lines = schedule(asm.lines, self.core, effort=self.effort)
         return asm.finish(f"{self.prefix}{self._library}_{kind}", summary)
 
     def kernel(

@@ -24,10 +24,15 @@ from mcu_cortex_m.kernels.thumb.softmax import softmax, wide_softmax
 from mcu_cortex_m.kernels.thumb.svdf import svdf
 from mcu_cortex_m.kernels.thumb.wide import twin_of
 
+# With dual issue, a longer search for the best order saves about a seventh of a layer's cycles.
+_WORTH_A_SEARCH = 4096
+
 
 def select(op: ir.Op, style: Style) -> Kernel | None:
     if not all(tensor.size for tensor in (*op.inputs, *op.outputs)):
         return None
+    if style.dual_issue and op.macs >= _WORTH_A_SEARCH:
+        style = replace(style, effort=8)
     if isinstance(op, ir.Lstm | ir.Gru):
         return recurrent(op, style)
     if isinstance(op, SequenceLstm):
