@@ -103,3 +103,20 @@ def test_a_filter_on_the_spectrum_returns_to_sound(by_phase):
     build = compiled(forward, options={"activations": "int16"})
     size = forward(voices(1, 4000, 1)[0]).std()
     assert 20 * math.log10(size / errors(forward, build).std()) > 55
+
+
+def test_training_sees_the_front_end_as_it_will_run_and_leaves_it_alone():
+    forward, samples = log_mel(256, 160), voices(4, 1000, 0)
+    trainable = mcu.prepare_qat(function(forward)(), samples[0])
+    assert not list(trainable.parameters())
+    assert (trainable(torch.cat(samples)) - forward(torch.cat(samples))).abs().mean() < 0.3
+
+
+def test_a_stream_transforms_only_the_new_frame():
+    forward, (sound,) = log_mel(256, 160), voices(1, 4096, 1)
+    build = compiled(forward, 4096, stream=mcu.Stream(1, 160))
+    graph = load_graph(build.artifact("integer-graph"))
+    assert [op.output.size for op in graph.ops if op.kind == "spectrogram"] == [40]
+    with build.runner("reference") as runner:
+        *_, last = map(runner.run, F.pad(sound, (64, 0)).split(160, 1))
+    assert (last - forward(sound)).abs().mean() < 0.3
