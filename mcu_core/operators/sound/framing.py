@@ -125,6 +125,9 @@ def _absorb_framing(b: Editor, node: Node) -> None:
         else:
             x, hop = find_frames(b, x) or (x, hop)
             break
+    # One gain for all samples, as from 16-bit integers to -1..1, needs no whole rows.
+    while isinstance(x, Node) and (scaled := as_gain(b, x)) and scaled[1].numel() == 1:
+        x, window = scaled[0], window * float(scaled[1])
     if x is not b.arguments(node)[0]:
         spectra = b.keep(sound_operators.stft, x, window, size, hop)
         b.substitute(node, b.reshape(spectra, shape_of(node)))

@@ -21,6 +21,7 @@ from mcu_core.fx.builder import aten, is_float, merged_origin, name_of, shape_of
 from mcu_core.fx.power_function import PowerFunction, Step
 from mcu_core.fx.structure import Chain, variable_inputs
 from mcu_core.ir.ops.power import MOST_BINS
+from mcu_core.model.memory_format import inverse
 from mcu_core.operators.sound.editor import Editor
 from mcu_core.operators.sound.framing import find_transforms
 from mcu_core.operators.sound.squares import Bank, Move, Squares, Term
@@ -29,6 +30,7 @@ from mcu_core.operators.sound.tracing import as_even_gain, as_gain, is_move, sam
 from mcu_core.stages.programs import FloatProgram
 
 _MOST_TERMS = 16
+_MOST_WEIGHTED_BINS = 1025
 
 
 def fuse(program: FloatProgram) -> FloatProgram:
@@ -108,15 +110,34 @@ class _Fusion:
             return self._filtered(given, *arguments)
         if name == "conv2d":
             return self._convolved(given, *arguments)
-        if given.weights is None and len(inputs) == 1:
-            if (steps := steps_of(b, node)) is not None:
-                return replace(given, function=given.function.then(*steps))
-            if name == "abs" and given.function.is_never_negative:
-                return given
-        if (scaled := as_gain(b, node)) and (scaled[1] >= 0).all():
-            earlier = 1 if given.weights is None else given.weights
-            return replace(given, weights=(scaled[1] * earlier).expand(shape_of(node)))
+        if name == "abs" and given.function.is_never_negative:
+            return given
+        if len(inputs) == 1 and (steps := steps_of(b, node)) is not None:
+            plain = self._without_weights(given)
+            return plain and replace(plain, function=plain.function.then(*steps))
+        if (scaled := as_gain(b, node)) is not None:
+            return _weighted(given, scaled[1], shape_of(node))
+        if (
+            name == "addcmul" and node not in b.roots and len(x.unique()) == 1
+        ):  # gains along an axis, and one offset
+            weighted = _weighted(given, arguments[1], shape_of(node))
+            plain = weighted and self._without_weights(weighted)
+            offset = Step("add", float(x.max()))
+            return plain and replace(plain, function=plain.function.then(offset))
         return None
+
+    def _without_weights(self, given: Squares) -> Squares | None:
+        """Weights along one axis, such as a loudness curve, are a bank of one bin to a band."""
+        if (weights := given.weights) is None:
+            return given
+        axis = max(range(weights.dim()), key=lambda a: weights.diff(dim=a).abs().sum().item())
+        count, order = weights.shape[axis], [*range(axis), *range(axis + 1, weights.dim()), axis]
+        if count > _MOST_WEIGHTED_BINS:
+            return None
+        result = self._filtered(
+            _after(given, _permute(order)), torch.eye(count), torch.zeros(count)
+        )
+        return result and _after(result, _permute(list(inverse(order))))
 
     def _as_terms(self, squares: Squares | None) -> tuple[list[Term], float] | None:
         """The terms and an offset, if the value is only their sum."""
@@ -240,6 +261,11 @@ def _after(squares: Squares, *moves: Move) -> Squares:
     for move in moves:
         weights = None if weights is None else move.target(weights, *move.arguments)
     return replace(squares, moves=(*squares.moves, *moves), weights=weights)
+
+
+def _weighted(squares: Squares, gains: Tensor, shape: Sequence[int]) -> Squares | None:
+    earlier = 1 if squares.weights is None else squares.weights
+    return replace(squares, weights=(gains * earlier).expand(shape)) if gains.min() >= 0 else None
 
 
 def _keeps_rows(squares: Squares) -> bool:

@@ -120,3 +120,14 @@ def test_a_stream_transforms_only_the_new_frame():
     with build.runner("reference") as runner:
         *_, last = map(runner.run, F.pad(sound, (64, 0)).split(160, 1))
     assert (last - forward(sound)).abs().mean() < 0.3
+
+
+def test_16_bit_samples_keep_their_bits_on_the_way_to_the_fft():
+    def forward(pcm):
+        x = pcm.float() / 32768
+        return log_mel(256, 160)(x[:, 1:] - 0.97 * x[:, :-1])
+
+    samples = [(x * 32768).short() for x in voices(16, 1000, 0)]
+    build = mcu.compile(function(forward)(), samples[0], "cortex-m4", samples)
+    quiet = samples[0] // 10
+    assert (build.run(quiet, simulator="reference") - forward(quiet)).abs().mean() < 0.5

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fft
 
+import mcu_core as mcu
 from mcu_core.base.errors import ModelError
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.preparation import prepare
@@ -59,6 +60,7 @@ SPECTROGRAMS = {
         BANK @ (torch.view_as_real(stft(x)).square().sum(-1) + 1e-9).sqrt()
     ).log(),
     "weighted bins": lambda x: log_mel(stft(x).abs() ** 2 * MASK),
+    "loudness curve": lambda x: (stft(x).abs() ** 2 * MASK + 1e-6).log(),
     "einsum": lambda x: torch.einsum("bft,mf->btm", stft(x).abs().square(), BANK).add(1e-6).log(),
     "bank as a layer": lambda x: F.conv1d(stft(x).abs() ** 2, BANK[..., None]).add(1e-6).log(),
     "two banks": lambda x: (stft(x).abs().square().mT @ BANK.T @ BANK[:4, :12].T + 1).log(),
@@ -139,15 +141,20 @@ OTHERS = {
     "sum of logarithms": lambda x: log_mel(stft(x).abs()).mean(1),
 }
 
+EVERY = SPECTROGRAMS | POWERS | OTHERS
 
-def operators_for(forward):
-    """The decomposed graph's operators that compute, once its results are seen to be right."""
 
+def as_model(forward):
     def real(x):
         return torch.view_as_real(y.resolve_conj()) if (y := forward(x)).is_complex() else y
 
+    return function(real)()
+
+
+def operators_for(forward):
+    """The decomposed graph's operators that compute, once its results are seen to be right."""
     x = torch.randn(2, 200, generator=torch.Generator().manual_seed(0))
-    program = prepare(function(real)(), (x,))
+    program = prepare(as_model(forward), (x,))
     decomposed = decompose(program)
     (wanted,), (got,) = (each.start()([x.numpy()]) for each in (program, decomposed))
     np.testing.assert_allclose(got, wanted, atol=2e-4 * np.abs(wanted).max())
@@ -168,6 +175,18 @@ def test_a_chain_of_squares_is_one_operator(name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_spellings_keep_their_values(name):
     assert operators_for(OTHERS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", EVERY)
+def test_each_spelling_is_right_in_integers(name):
+    model = as_model(EVERY[name])
+    samples = list(torch.randn(16, 2, 200, generator=torch.Generator().manual_seed(1)))
+    build = mcu.compile(model, samples[0], "cortex-m4", samples, options={"activations": "int16"})
+    got, wanted = build.run(samples[1], simulator="reference"), model(samples[1])
+    is_fused = name not in OTHERS
+    assert (got - wanted).norm() < (0.002 if is_fused else 0.02) * wanted.norm()
 
 
 def test_a_basis_that_was_trained_further_stays_a_convolution():
