@@ -104,20 +104,28 @@ class BatchedGraph:
     def _mapped(self, node: Node, inputs: Inputs) -> Any:
         varying = [x for x in inputs if x in self.varying]
 
+        # vmap has no rule for a custom operator, and would print a warning on each call. It can
+        # go through our own by their definitions.
+        name, function = name_of(node), node.target
+        definition = upstream.decomposition(function) if name.startswith("mcuflow::") else None
+
         def one_sample(*values: Tensor) -> Any:
-            return _plain(node, {**inputs, **dict(zip(varying, values, strict=True))})
+            given = {**inputs, **dict(zip(varying, values, strict=True))}
+            return _call(definition or function, node, given)
 
         columns = [inputs[x] for x in varying]
-        # For other operators vmap has no rule, and prints a warning on each call.
-        if "::" not in name_of(node):
+        if definition or "::" not in name:
             return torch.vmap(one_sample)(*columns)
         return upstream.tree_map(lambda *each: torch.stack(each), *map(one_sample, *columns))
 
 
-def _plain(node: Node, inputs: Inputs) -> Any:
+def _call(function: Any, node: Node, inputs: Inputs) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), inputs.__getitem__)
-    assert callable(node.target)
-    return node.target(*args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def _plain(node: Node, inputs: Inputs) -> Any:
+    return _call(node.target, node, inputs)
 
 
 def _as_more_images(node: Node, inputs: Inputs) -> Any:

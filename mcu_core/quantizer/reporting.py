@@ -25,7 +25,7 @@ def record(draft: Draft, names: Names, diagnostics: Diagnostics) -> None:
 
 
 def _widened(draft: Draft, names: Names) -> list[dict[str, Any]]:
-    """A row for each group of tensors with one grid. A layer's work counts for the first."""
+    """A row for each group of tensors with one grid, the costliest first. No work counts twice."""
     planner, plan, structure = draft.planner, draft.plan, draft.planner.structure
     unbilled, whole = added_work(structure, plan), total_work(structure)
     rows = []
@@ -39,17 +39,10 @@ def _widened(draft: Draft, names: Names) -> list[dict[str, Any]]:
         ]
         work = sum(unbilled.pop(node, 0) for node in (*group.members, *readers))
         first = min(planner.writers(group))
-        rows.append(
-            {
-                "tensor": names[first],
-                "why": next(
-                    draft.choices.wide[x] for x in group.members if x in draft.choices.wide
-                ),
-                "added bytes": size_of(first),
-                "added work (estimate)": f"{work / whole:.1%}",
-            }
-        )
-    return rows
+        reasons = (draft.choices.wide[x] for x in group.members if x in draft.choices.wide)
+        row = {"tensor": names[first], "why": next(reasons), "added bytes": size_of(first)}
+        rows.append((work, row | {"added work (estimate)": f"{work / whole:.1%}"}))
+    return [row for _, row in sorted(rows, key=lambda pair: -pair[0])]
 
 
 def _packed(draft: Draft, names: Names) -> list[dict[str, Any]]:

@@ -76,8 +76,7 @@ class _ReadCosts(Sensitivity):
         except RuntimeError as error:
             if "autograd" not in str(error) and "derivative" not in str(error):
                 raise
-            # A plugin's operator has no gradient, so the cheapest tensors are tried first.
-            return dict.fromkeys(reads, _NEGLIGIBLE**2)
+            costs = {}  # a plugin's operator has no gradient
         return {key: costs.get(key, 0) for key in reads}
 
 
@@ -115,7 +114,7 @@ def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     def after(count: int) -> float:
         return distance(_taking(choices, steps[:count]))
 
-    # Doubling first keeps the usual short answers quick.
+    # Growing quickly first keeps the usual short answers quick.
     enough = 1
     while enough < len(steps) and after(enough) > goal:
         enough *= 4
@@ -147,9 +146,10 @@ def _taking(choices: Choices, steps: Sequence[_Step]) -> Choices:
     savings: dict[Node, float] = {}
     for step in steps:
         savings[step.tensor] = savings.get(step.tensor, 0) + step.saving
-    total = sum(savings.values())
+    total = sum(savings.values()) or 1.0
     for step in steps:
-        why = f"{savings[step.tensor] / total:.1%} of the loss that int16 recovers"
+        share = savings[step.tensor] / total
+        why = f"{share:.1%} of the loss that int16 recovers" if share else "needed in trial runs"
         choices = choices.widening([step.tensor], why, step.readers)
     return choices
 
@@ -195,7 +195,10 @@ def _possible_steps(planner: Planner, choices: Choices) -> list[_Step]:
 
 
 def _in_order(steps: list[_Step], costs: Mapping[Read, float]) -> list[_Step]:
-    """Greedily, by the saving for each unit of work that earlier steps have not paid for."""
+    """Greedily, by the saving for each unit of work that earlier steps have not paid for.
+
+    Steps with no saving come last, the cheapest first: no gradient passes a comparison or an index.
+    """
     unsaved, paid, ordered = dict(costs), set[Hashable](), []
     negligible = 1e-6 * min(sum(costs.values()), GOAL**2)
 
@@ -209,8 +212,10 @@ def _in_order(steps: list[_Step], costs: Mapping[Read, float]) -> list[_Step]:
         step, (saving, work) = steps[best], values.pop(best)
         ordered.append(replace(step, saving=saving, work=work))
         paid.update(step.charges)
-        unsaved.update(dict.fromkeys(step.reads, 0.0))
+        for read in step.reads:
+            unsaved.pop(read, None)
         for index in values:
             if not step.charges.keys().isdisjoint(steps[index].charges):
                 values[index] = valued(steps[index])
-    return ordered
+    rest = [x for x in steps if not x.reads.isdisjoint(unsaved)]
+    return ordered + sorted((replace(x, work=valued(x)[1]) for x in rest), key=lambda x: x.work)

@@ -21,9 +21,10 @@ from mcu_core.quantizer.draft import Draft
 from mcu_core.quantizer.finishing import finish
 from mcu_core.quantizer.layers import weighted_layers
 from mcu_core.quantizer.naming import Names
+from mcu_core.quantizer.natural_limits import natural_limits
 from mcu_core.quantizer.number_types import SPECTRA, prefers_wide
 from mcu_core.quantizer.options import QuantizeOptions
-from mcu_core.quantizer.output_ranges import natural_limits, stretched_ranges, with_ranges
+from mcu_core.quantizer.output_ranges import stretched_ranges, with_ranges
 from mcu_core.quantizer.planning import Choices, Plan, Planner
 from mcu_core.quantizer.samples import Picker, sound_inputs, values_per_call
 from mcu_core.quantizer.search import all_wide

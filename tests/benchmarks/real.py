@@ -17,6 +17,7 @@ def measure(name, target, simulator, options):
     seconds = time.process_time() - start
     profile = build.profile("qemu", {"cycles": False})
     score = real.score(task, build, simulator)
+    print(f"{name}: {score:.4g}", file=sys.stderr)
     return [
         *(name, f"{score:.4g}", str(real.AIMS[name])),
         len(build.findings.get("Widened to int16", ())),
