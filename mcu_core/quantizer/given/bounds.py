@@ -9,7 +9,7 @@ import numpy as np
 from torch.fx import Node
 
 from mcu_core.fx.builder import arguments_of, constant_of, is_float, shape_of
-from mcu_core.fx.structure import AVERAGING, WEIGHTED, Structure
+from mcu_core.fx.structure import AVERAGING, RECURRENT, WEIGHTED, Structure
 from mcu_core.ir.grids import MASKED, Grid, Range, fill_undefined
 from mcu_core.quantizer.ranges import evaluate
 from mcu_core.quantizer.weights import transposed_rows
@@ -62,6 +62,10 @@ class Bounds:
             "adaptive_avg_pool2d",
         }:
             return reduce(Range.hull, given)
+        if kind in RECURRENT:  # a cell gains at most 1 in each step
+            is_cell = node.args[1] == 2
+            reach = shape_of(arguments_of(layer)[0])[0] + given[-1].magnitude if is_cell else 1.0
+            return Range(-reach, reach).hull(given[1])
         if kind == "softmax":
             return Range(0.0, 1.0)
         if kind == "log_softmax":

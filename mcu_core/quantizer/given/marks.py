@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from mcu_core.base.origin import Origin, read_origin
@@ -24,7 +25,7 @@ from mcu_core.fx.builder import (
     shape_of,
 )
 from mcu_core.fx.structure import DEQUANTIZE, QUANTIZE, clamp_limits
-from mcu_core.ir.grids import Grid, Range
+from mcu_core.ir.grids import MASKED, Grid, Range
 from mcu_core.stages.programs import FloatProgram
 
 _MARK = aten.fake_quantize_per_tensor_affine.default
@@ -32,6 +33,7 @@ _MARK_NAME = "fake_quantize_per_tensor_affine"
 # For `decompose`.
 RULES = {_MARK_NAME: lambda b, *arguments: b.keep(_MARK, *arguments)}
 
+_MASK_LEVEL = -1e8
 _KEEPING_VALUES = {"reshape", "permute", "transpose", "slice", "select", "expand", "index_select"}
 _KEEPING_VALUES |= {"max_pool1d", "max_pool2d"}
 
@@ -60,8 +62,16 @@ def _is_on(x: Node, grid: Grid) -> bool:
     return x.target is _MARK and _grid_of(x) == grid
 
 
+def _adds_a_mask(b: Builder, x: Node) -> bool:
+    operands = b.arguments(x) if name_of(x) == "add" else []
+    return any(isinstance(each, Tensor) and each.min() <= _MASK_LEVEL for each in operands)
+
+
 def _mark(b: Builder, x: Node, scale: Any, zero_point: Any, low: int, high: int) -> Any:
     scale, zero_point = float(scale), int(zero_point)
+    if _adds_a_mask(b, x):
+        # Decomposition shrinks the mask to MASKED, so its grid must shrink too.
+        scale = min(scale, -MASKED / max(zero_point - low, 1))
     grid = _as_grid(scale, zero_point, low, high)
     if high - low < grid.limits[1] - grid.limits[0] or grid.scale > 1.001 * scale:
         limits = Range(scale * (low - zero_point), scale * (high - zero_point))
@@ -144,10 +154,10 @@ def _stop_rounding(marks: Iterable[Node]) -> None:
 
 
 @contextmanager
-def rounding(marks: Mapping[Node, Grid]) -> Iterator[None]:
-    """The marks round again, so that calibration sees what the model computes."""
+def saturating(marks: Mapping[Node, Grid]) -> Iterator[None]:
+    """The marks clip, for calibration. A model often has no ReLU but the end of a grid."""
     for node, grid in marks.items():
-        node.target, node.args = _MARK, (node.args[0], grid.scale, grid.zero_point, *grid.limits)
+        node.target, node.args = aten.clamp.default, (node.args[0], *grid.range)
     yield
     _stop_rounding(marks)
 

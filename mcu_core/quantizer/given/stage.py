@@ -10,13 +10,14 @@ from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
 from mcu_core.fx.builder import arguments_of, constant_of, is_float, name_of
 from mcu_core.fx.structure import RECURRENT, WEIGHTED, Structure
-from mcu_core.ir.grids import Range
+from mcu_core.ir.grids import Grid, Range
 from mcu_core.quantizer import quantize
 from mcu_core.quantizer.batching import BatchedGraph, Run
 from mcu_core.quantizer.calibration import check_calibration, measure_ranges
 from mcu_core.quantizer.finishing import finish
 from mcu_core.quantizer.given import marks
 from mcu_core.quantizer.given.bounds import Bounds
+from mcu_core.quantizer.given.checking import check_on_noise
 from mcu_core.quantizer.given.grids import complete_plan, spread_grids
 from mcu_core.quantizer.given.weights import own_weights
 from mcu_core.quantizer.grouping import state_pairs
@@ -42,7 +43,11 @@ def keep_scales(
         return quantize(marked, calibration, context)
     with isolated():
         decomposed = decompose(marked, more_rules=marks.RULES)
-        return _Quantization(decomposed, calibration, context).run()
+        quantized = _Quantization(decomposed, calibration, context)
+        result = quantized.run()
+        if not calibration:  # with it, the pipeline makes a better check
+            check_on_noise(program, result, quantized.input_grids(), context)
+        return result
 
 
 class _Quantization:
@@ -80,6 +85,9 @@ class _Quantization:
         module = finish(self.graph, self.constants, plan, weights, changed)
         return QuantizedProgram(module, self.program.signature, self.program.states)
 
+    def input_grids(self) -> list[Grid | None]:
+        return [self.own.get(node) for node in self.graph.find_nodes(op="placeholder")]
+
     def _note(self, node: Node, what: str) -> None:
         self.findings.append({"layer": self.names[node], "how": what})
 
@@ -98,7 +106,7 @@ class _Quantization:
         if not self.calibration:
             raise DataError(self._missing_scales(unbounded))
         check_calibration(self.program, self.calibration, self.context)
-        with marks.rounding(self.marks):
+        with marks.saturating(self.marks):
             run = Run(BatchedGraph(self.graph))
             measured = measure_ranges(self.program, structure, run, self.calibration, self.context)
         return self._complete(measured), "calibrated"

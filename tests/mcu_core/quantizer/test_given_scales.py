@@ -149,16 +149,44 @@ def test_integer_inputs_and_outputs_stay_integers():
     assert next(op for op in graph.ops if isinstance(op, ir.Linear)).weights.min() == -128
 
 
-def test_state_goes_round_on_the_files_scales():
-    def rounded(value, scale):
-        return net.DequantizeLinear(net.QuantizeLinear(value, scale, np.int8(0)), scale, np.int8(0))
+def rounded(net, value, scale, zero_point=0):
+    grid = (scale, np.int8(zero_point))
+    return net.DequantizeLinear(net.QuantizeLinear(value, *grid), *grid)
 
+
+def test_a_quantized_attention_mask_still_masks():
+    net = Net()
+    masked = net.Add(rounded(net, x(4, 4), 0.02), np.triu(np.full((4, 4), -1e9, np.float32), 1))
+    model = net.model(
+        rounded(net, net.Softmax(rounded(net, masked, 1e9 / 255, 127)), 1 / 256, -128)
+    )
+    graph, got, _ = compiled(model, net.samples(2))
+    assert steps_apart(graph, got, expected(model, net.samples(2))[0]).max() <= 1
+
+
+def test_a_float_lstm_between_quantized_layers_needs_no_calibration():
+    net = Net()
+    sequence = net.LSTM(
+        rounded(net, x(5, 1, 4), 0.02), weights(1, 24, 4), weights(1, 24, 6), hidden_size=6
+    )
+    model, samples = net.model(rounded(net, sequence, 0.005)), net.samples(4)
+    assert distance(compiled(model, samples)[1], expected(model, samples)[0]) < 0.03
+
+
+def test_without_data_a_result_that_is_far_off_is_reported():
+    net = Net()
+    spike = net.Exp(net.Mul(rounded(net, x(1, 8), 0.02), 12.0))  # its worst case dwarfs the rest
+    model = net.model(rounded(net, net.Log(net.ReduceMean(spike)), 0.2))
+    with pytest.raises(mcu.McuError, match="On random inputs, the output"):
+        compiled(model, net.samples(1), strict=True)
+
+
+def test_state_goes_round_on_the_files_scales():
     net = Net()
     sound, memory = net.input(x(1, 4)), net.input(x(1, 4), "memory")
-    total = rounded(
-        net.Add(rounded(sound, 0.02), rounded(net.Mul(rounded(memory, 0.04), 0.5), 0.02)), 0.035
-    )
-    model, samples = net.model(rounded(net.Tanh(total), 0.01), total), net.samples(12)
+    faded = rounded(net, net.Mul(rounded(net, memory, 0.04), 0.5), 0.02)
+    total = rounded(net, net.Add(rounded(net, sound, 0.02), faded), 0.035)
+    model, samples = net.model(rounded(net, net.Tanh(total), 0.01), total), net.samples(12)
     pipeline = mcu.Pipeline(model, target="cortex-m4", state={"memory": total})
     got = results(pipeline.lowered, pipeline.signature, [sample[:1] for sample in samples])[0]
     held = np.zeros((1, 4), np.float32)

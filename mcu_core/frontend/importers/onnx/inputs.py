@@ -9,12 +9,13 @@ import torch
 from onnx import ValueInfoProto
 from torch import Tensor
 
+from mcu_core.base.arrays import Shape
 from mcu_core.base.errors import ModelError, unknown_name
 from mcu_core.frontend.importers.onnx.call import UnsupportedNodeError, require_small
 from mcu_core.frontend.importers.onnx.reading import DTYPES, ModelFile, type_name
-from mcu_core.model.memory_format import TensorSpec, channels_last, dim_order_of
+from mcu_core.model.memory_format import TensorSpec, channels_last, dim_order_of, keeps_byte_order
 from mcu_core.model.signature import Structure, as_array, is_tensor
-from mcu_core.stages.importer import ImportRequest
+from mcu_core.stages.importer import ImportRequest, OpenShapesError
 
 _NUMBERS = (bool, int, float, np.generic)
 
@@ -74,6 +75,8 @@ def settle_inputs(file: ModelFile, request: ImportRequest) -> Inputs:
         elif isinstance(example, _NUMBERS):
             fixed[each.name] = _fixed_value(each, example)
             arguments.append(Structure("constant", value=np.asarray(example).item()))
+        elif example is None and _shape_without_example(each, symbols) is None:
+            raise _open_shapes(each, declared, request)
         else:
             specs.append(_spec(each, example, symbols, request))
             arguments.append(Structure("tensor"))
@@ -145,39 +148,46 @@ def _symbols(
 def _spec(
     declared: _Declared, example: Any, symbols: Mapping[str, int], request: ImportRequest
 ) -> TensorSpec:
-    if example is None:
-        shape = _shape_without_example(declared, symbols)
-        is_image = len(shape) == 4 and request.channels_last and declared.name not in request.state
-        # The strides of an array whose axes are in that order.
-        order = channels_last(4) if is_image else range(len(shape))
-        place = {axis: index for index, axis in enumerate(order)}
-        strides: Sequence[int] = [len(shape) - place[axis] for axis in range(len(shape))]
-    else:
-        shape = tuple(example.shape)
-        strides = example.strides if isinstance(example, np.ndarray) else example.stride()
+    shape = _shape_without_example(declared, symbols) if example is None else tuple(example.shape)
+    assert shape is not None
     try:
         require_small(shape)
     except UnsupportedNodeError as error:
         raise ModelError(f"The input {declared} is too large: {error}.") from None
     if 0 in shape:
         raise ModelError(f"The example for {declared} is empty, with shape {list(shape)}.")
-    dim_order = dim_order_of(shape, strides)
-    if len(shape) != 4 or dim_order != channels_last(4):
-        dim_order = tuple(range(len(shape)))
+    is_last = request.channels_last and declared.name not in request.state
+    if example is not None:
+        strides = example.strides if isinstance(example, np.ndarray) else example.stride()
+        is_last |= dim_order_of(shape, strides) == channels_last(4)
+    # With one channel, or one pixel, the two orders are the same.
+    is_last = is_last and len(shape) == 4 and not keeps_byte_order(shape, channels_last(4))
+    dim_order = channels_last(4) if is_last else tuple(range(len(shape)))
     dtype = str(declared.dtype).removeprefix("torch.")
     return TensorSpec(declared.name, shape, dtype, dim_order, dtype)
 
 
-def _shape_without_example(declared: _Declared, symbols: Mapping[str, int]) -> tuple[int, ...]:
+def _shape_without_example(declared: _Declared, symbols: Mapping[str, int]) -> Shape | None:
     sizes = [symbols.get(x, x) if isinstance(x, str) else x for x in declared.sizes or ()]
     if len(sizes) > 1 and sizes[0] == "":
         sizes[0] = 1
-    if declared.sizes is None or any(isinstance(size, str) for size in sizes):
-        raise ModelError(
-            f"The file leaves the shape of the input {declared} open, and a compiled model has "
-            "fixed shapes. Give an example input of the shape to compile for."
-        )
-    return tuple(map(int, sizes))
+    is_open = declared.sizes is None or any(isinstance(size, str) for size in sizes)
+    return None if is_open else tuple(map(int, sizes))
+
+
+def _open_shapes(
+    first: _Declared, declared: Sequence[_Declared], request: ImportRequest
+) -> ModelError:
+    shapes = {
+        each.name: each.sizes and [None if isinstance(size, str) else size for size in each.sizes]
+        for each in declared
+        if each.name not in (*request.state, *request.constants)
+    }
+    return OpenShapesError(
+        f"The file leaves the shape of the input {first} open, and a compiled model has fixed "
+        "shapes. Give an example input, or calibration data, of the shape to compile for.",
+        shapes,
+    )
 
 
 def _fixed_value(declared: _Declared, given: Any) -> Tensor:

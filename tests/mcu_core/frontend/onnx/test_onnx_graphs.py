@@ -41,6 +41,15 @@ def test_without_an_example_a_batch_is_one_and_other_open_axes_are_refused():
         _ = mcu.Pipeline(flattening_net(["batch", 3, "height", 6])[1]).signature
 
 
+def test_calibration_data_fixes_open_shapes_too(tmp_path):
+    net, model = flattening_net(["batch", 3, "height", "width"])
+    np.save(tmp_path / "data.npy", np.zeros((20, 3, 5, 7), np.float32))
+    from_file = mcu.Pipeline(model, calibration=tmp_path / "data.npy")
+    assert from_file.signature.inputs[0].shape == (1, 3, 5, 7)
+    from_list = mcu.Pipeline(model, calibration=net.samples(2))
+    assert from_list.signature.inputs[0].shape == (2, 3, 6, 6)
+
+
 @pytest.mark.parametrize("example", [np.zeros((2, 4, 6, 6)), (np.zeros((2, 3, 6, 6)),) * 2])
 def test_an_example_that_does_not_fit_is_refused(example):
     with pytest.raises(mcu.ModelError, match=r"takes 'image' \[2, 3, 6, 6\], but the example has"):
