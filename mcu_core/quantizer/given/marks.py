@@ -98,6 +98,8 @@ def with_marks(program: FloatProgram) -> FloatProgram:
             result = _quantize(b, quantized, *args[:6])
         elif name == DEQUANTIZE:
             result = _dequantize(b, quantized, *args[:5])
+        elif node.target is _MARK:
+            result = _mark(b, *args)
         else:
             result = b.keep(node.target, *args, **kwargs)
         if isinstance(result, Node) and not read_origin(result.meta).node:

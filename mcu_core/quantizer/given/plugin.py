@@ -18,9 +18,12 @@ class GivenQuantizer(Quantizer):
     description = "The scales of a model that is already quantized, by ONNX or by PT2E"
 
     def accepts(self, program: FloatProgram) -> bool:
-        return not {"quantize_per_tensor", "dequantize_per_tensor"}.isdisjoint(
-            program.operator_counts()
+        roundings = (
+            "quantize_per_tensor",
+            "dequantize_per_tensor",
+            "fake_quantize_per_tensor_affine",
         )
+        return not program.operator_counts().keys().isdisjoint(roundings)
 
     def quantize(
         self, program: FloatProgram, calibration: Calibration, context: Context
