@@ -154,6 +154,15 @@ def rounded(net, value, scale, zero_point=0):
     return net.DequantizeLinear(net.QuantizeLinear(value, *grid), *grid)
 
 
+def test_a_quantized_choice():
+    net, grids = Net(), [(scale, np.int8(3)) for scale in (0.02, 0.03, 0.025)]
+    first, second = ((net.QuantizeLinear(x(8), *grid), *grid) for grid in grids[:2])
+    chosen = net.node("com.microsoft.QLinearWhere", weights(8) > 0, *first, *second, *grids[2])
+    model, samples = net.model(net.DequantizeLinear(chosen, *grids[2])), net.samples(4)
+    graph, got, _ = compiled(model, samples)
+    assert steps_apart(graph, got, expected(model, samples)[0]).max() <= 1
+
+
 def test_a_quantized_attention_mask_still_masks():
     net = Net()
     masked = net.Add(rounded(net, x(4, 4), 0.02), np.triu(np.full((4, 4), -1e9, np.float32), 1))

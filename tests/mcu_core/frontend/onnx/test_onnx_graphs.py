@@ -188,6 +188,16 @@ def test_sequences_fold_away():
     assert_float_matches(net.model(net.ConcatFromSequence(items, axis=1)), net.samples(1))
 
 
+def test_a_list_that_is_built_up_folds_away():
+    net = Net()
+    items = net.SequenceInsert(net.SequenceEmpty(), net.OptionalGetElement(net.Optional(x(2, 3))))
+    pair = net.SequenceConstruct(net.SequenceAt(items, 0), weights(2, 3))
+    count = net.Cast(net.SequenceLength(pair), to=TensorProto.FLOAT)
+    scaled = net.Mul(net.ConcatFromSequence(pair, axis=-1, new_axis=1), count)
+    chosen = net.Where(net.OptionalHasElement(net.Optional(scaled)), scaled, 0.0)
+    assert_float_matches(net.model(chosen), net.samples(1))
+
+
 def test_functions_are_inlined_with_their_attributes():
     leaky = helper.make_node("LeakyRelu", ["a"], ["b"], name="inner")
     leaky.attribute.append(helper.make_attribute_ref("alpha", onnx.AttributeProto.FLOAT))

@@ -1,8 +1,12 @@
 """Each operator against onnxruntime: in float, and all the way to integers."""
 
+import re
+from pathlib import Path
+
 import pytest
 from onnx import TensorProto
 
+from mcu_core.frontend.importers.onnx.operators import CONVERTERS
 from tests.support.onnx_cases import CASES, CONSTANTS
 from tests.support.onnx_models import Net, assert_float_matches, integer_errors, x
 
@@ -35,3 +39,8 @@ def test_constants_fold(case):
     made = net.Cast(net.node(case.operator, *case.inputs, **case.attributes), to=TensorProto.FLOAT)
     program = assert_float_matches(net.model(net.Add(made, x(1))), net.samples(1))
     assert program.operator_counts() == {"add": 1}
+
+
+def test_the_manual_lists_every_operator():
+    words = re.findall(r"\w+", (Path(__file__).parents[4] / "docs" / "onnx.md").read_text())
+    assert {name.rpartition(".")[2] for name in CONVERTERS} <= set(words)
