@@ -16,6 +16,7 @@ from mcu_core.frontend.importers.tflite.integer import (
     logic,
     pooling,
     recurrent,
+    sums,
     weighted,
 )
 from mcu_core.frontend.importers.tflite.integer.builder import IN_FLOAT, IntegerBuilder, grid_of
@@ -26,7 +27,8 @@ from mcu_core.model.memory_format import TensorSpec, quantize
 from mcu_core.stages.importer import ImportRequest
 
 _RULES = arithmetic.rules | functions.rules | logic.rules | pooling.rules | recurrent.rules
-_RULES |= weighted.rules | {DETECTION: lambda b, call: IntegerDetector(b, call).outputs()}
+_RULES |= sums.rules | weighted.rules
+_RULES[DETECTION] = lambda b, call: IntegerDetector(b, call).outputs()
 # These take the integers that hold a float tensor as they are.
 _ON_HELD_FLOATS = ("QUANTIZE", "DEQUANTIZE", "ARG_MAX", "ARG_MIN", DETECTION)
 

@@ -53,8 +53,9 @@ rules["CAST"] = lambda b, call: _with_zero(b, call, "ne" if call.output.dtype ==
 @rules.on(*COMPARISONS)
 def _compare(b: IntegerBuilder, call: Call) -> ir.Tensor:
     sides = [b.operand(call, index) for index in (0, 1)]
-    if call.tensor(0).is_quantized:
-        require(sides[0].dtype == sides[1].dtype == "int8", "it compares only int8 by its scale")
+    if not call.tensor(0).is_quantized or {x.dtype for x in sides} != {"int8"}:
+        require(grid_of(sides[0]) == grid_of(sides[1]), "its inputs are quantized differently")
+    else:
         # TFLite compares real values in 256ths. Their ranks among both sides' values fit int16.
         real = [ir.Rescale.of(x.scale).apply(all_values(x) << 8) for x in sides]
         ranks = np.unique(np.concatenate(real), return_inverse=True)[1].reshape(2, 256)
