@@ -31,8 +31,8 @@ from mcu_cortex_m.kernels.thumb.winograd import Winograd
 
 # Each phase of a transposed convolution has code of its own.
 _MAX_PHASES = 16
-# Steps times filters, from which a call for each tile costs under 1%.
-_WORTH_A_CALL = 1024
+# From so many steps, the loop over the channels is long, and a call for each tile costs little.
+_WORTH_A_CALL = 64
 # Winograd's weights take four times the flash, which only a clear gain in cycles is worth.
 _CLEAR_GAIN = 0.8
 # Steps in a loop's body. With dual issue, counting the loop costs next to nothing.
@@ -127,7 +127,7 @@ class _Convolution:
         steps = self.weights.shape[1]
         self.loop = Channels(self.tile, self.filters, steps, op.output, self.output_step)
         # The bands of a layer differ in their padding, but can share a loop that stands apart.
-        self.apart = style.dsp and geometry.rows.size > 1 and steps * self.filters >= _WORTH_A_CALL
+        self.apart = style.dsp and geometry.rows.size > 1 and steps >= _WORTH_A_CALL
         self.output_parameter = pointers_of(op)[1]
         self.helpers: list[Function] = []
         self.asm = Assembly(

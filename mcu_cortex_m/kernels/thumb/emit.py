@@ -28,7 +28,7 @@ class Style:
     core: CoreTiming | None = None
     # Whether the layer is a wide operator, though it is described by its int8 twin's class.
     wide: bool = False
-    # How hard the scheduler searches.
+    # How hard the scheduler searches. With 0, the code stays in the order written.
     effort: int = 1
 
     @property
@@ -48,11 +48,10 @@ class Style:
     def cycles(self, asm: Assembly) -> int:
         """What straight-line code costs in a loop, once it is ordered for the core."""
         assert self.core
-        return self.core.cycles(schedule(asm.lines, self.core, effort=self.effort), looping=True)
+        return self.core.cycles(self._ordered(asm.lines), looping=True)
 
     def finish(self, asm: Assembly, kind: str, summary: str) -> Function:
-        if self.core:
-            asm.lines = schedule(asm.lines, self.core, effort=self.effort)
+        asm.lines = self._ordered(asm.lines)
         return asm.finish(f"{self.prefix}{self._library}_{kind}", summary)
 
     def kernel(
@@ -76,6 +75,11 @@ class Style:
             overlap=overlap or {},
             overread=overread,
         )
+
+    def _ordered(self, lines: list[str]) -> list[str]:
+        if self.core and self.effort:
+            return schedule(lines, self.core, effort=self.effort)
+        return lines
 
     @property
     def _library(self) -> str:

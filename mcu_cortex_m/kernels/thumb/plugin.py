@@ -30,7 +30,9 @@ class Thumb2Kernels(KernelLibrary):
         from mcu_cortex_m.timing import core_timing
 
         compact, core = context.optimize == "size", core_timing(context.target)
-        return select(op, Style(context.prefix, self.name == "dsp", compact, core))
+        # The generators write in the order that suits these two.
+        effort = 0 if core.name in ("cortex-m3", "cortex-m4") else 1
+        return select(op, Style(context.prefix, self.name == "dsp", compact, core, effort=effort))
 
 
 class DspKernels(Thumb2Kernels):
