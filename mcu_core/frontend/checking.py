@@ -18,6 +18,8 @@ from mcu_core.stages.programs import FloatProgram, ProgramModule
 
 # Folding reorders float32 arithmetic. This is far above that noise, and below one int8 step.
 _TOLERANCE = 2e-3
+# In a model that came quantized, the same noise can tip a rounding, and so move whole steps.
+_QUANTIZED_TOLERANCE = 5e-2
 _CALLS_TO_EXPOSE_STATE = 256
 
 
@@ -28,6 +30,8 @@ def check_prepared(
     if isinstance(model, ProgramModule):
         return  # the program is the model's own graph
     signature = program.signature
+    is_quantized = "quantize_per_tensor" in program.operator_counts()
+    tolerance = _QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE
     with eager.isolated():
         copy, step = eager.eval_copy(model), TakenSides(program).step
         attributes = eager.attribute_values(copy)
@@ -53,7 +57,7 @@ def check_prepared(
                         f"The model's output '{spec.name}' is NaN for sample {index}. Check its "
                         "weights, and that the sample is valid for it."
                     )
-                if not agree(spec.to_logical(got), wanted):
+                if not agree(spec.to_logical(got), wanted, tolerance):
                     raise eager.hidden_state_error(attributes, copy) or ModelError(
                         f"The exported graph differs from the model in '{spec.name}' on sample "
                         f"{index}. Check forward for randomness, and for Python or NumPy code "
@@ -70,11 +74,11 @@ def _calls(
         yield from itertools.islice(itertools.cycle(samples), _CALLS_TO_EXPOSE_STATE)
 
 
-def agree(got: Array, wanted: Array) -> bool:
+def agree(got: Array, wanted: Array, tolerance: float = _TOLERANCE) -> bool:
     if got.shape != wanted.shape:
         return False
     if wanted.dtype.kind != "f":
         # Rounding noise may tip a near tie in a large map of classes or pixels.
-        return bool(np.mean(got != wanted) <= _TOLERANCE)
+        return bool(np.mean(got != wanted) <= tolerance)
     size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return bool(np.allclose(got, wanted, rtol=0, atol=_TOLERANCE * size + 1e-5))
+    return bool(np.allclose(got, wanted, rtol=0, atol=tolerance * size + 1e-5))

@@ -216,7 +216,7 @@ class Builder:
         real_args, real_kwargs = map_arg((args, kwargs), zeros_for)
         try:
             return target(*real_args, **real_kwargs)
-        except RuntimeError:  # an integer division by those zeros
+        except (RuntimeError, ZeroDivisionError):  # a division by those zeros
             real_args, real_kwargs = map_arg((args, kwargs), lambda x: zeros_for(x) + 1)
             return target(*real_args, **real_kwargs)
 
