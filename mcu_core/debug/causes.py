@@ -17,9 +17,10 @@ from mcu_core.fx.structure import Structure
 from mcu_core.ir.grids import Grid, Range
 from mcu_core.quantizer.batching import BatchedGraph, Inputs, Run
 from mcu_core.quantizer.judging import Judge
-from mcu_core.quantizer.layers import parameters_of
+from mcu_core.quantizer.layers import channel_axis, parameters_of
 from mcu_core.quantizer.naming import Names
 from mcu_core.quantizer.number_types import can_read_wide, can_write_wide
+from mcu_core.quantizer.refining import without_mean
 from mcu_core.quantizer.samples import STRETCH, Stretches, batch_size, calls_of
 from mcu_core.quantizer.sensitivity import Sensitivity
 from mcu_core.quantizer.simulation import on_grid
@@ -27,6 +28,7 @@ from mcu_core.runtime.build import Build
 from mcu_core.storage.torch_graphs import load_program
 
 _UNUSED_RANGE = 0.25
+_VALUES_FOR_A_MEAN = 4
 _LEAST_SHARE = 1e-4
 
 
@@ -37,7 +39,7 @@ class _Costs(Sensitivity):
         structure = Structure(graph.graph)
         self.coarsest: dict[Node, Grid] = {}
         self.seen: dict[Node, Range] = {}
-        self._rounded = taken_apart.rounded
+        self._rounded, self._corrected = taken_apart.rounded, taken_apart.corrected
         self._reads: dict[tuple[Node, Node], list[Grid]] = {}
         stored = {source: grids[0] for (_, source), grids in taken_apart.reads.items()}
         for source, readers in structure.readers.items():
@@ -70,9 +72,15 @@ class _Costs(Sensitivity):
             return exact
         rounded = super().compute(node, {x: self._rounded.get(x, inputs[x]) for x in inputs})
         if isinstance(exact, Tensor):
-            return self.watch((node, "weights"), exact, (rounded - exact).detach())
+            error = (rounded - exact).detach()
+            return self.watch((node, "weights"), exact, self._uncorrected(node, error))
         pairs = zip(exact, rounded, strict=True)
         return tuple(self.watch((node, "weights"), x, (y - x).detach()) for x, y in pairs)
+
+    def _uncorrected(self, layer: Node, error: Tensor) -> Tensor:
+        """A corrected bias takes away the mean error, and makes up for earlier layers' too."""
+        enough = error.numel() >= _VALUES_FOR_A_MEAN * error.shape[channel_axis(layer)]
+        return without_mean(layer, error) if enough and layer in self._corrected else error
 
     def write(self, node: Node, value: Any) -> Any:
         return super().write(node, value) if node in self.grids else value
@@ -179,8 +187,8 @@ class _Describer:
         while pending and can_write_wide(structure, node):
             source = pending.pop()
             for reader in structure.readers[source]:
-                if structure.selects(reader):
-                    pending.append(reader)
+                if reader in structure.stored and structure.before_moves(reader) is node:
+                    pending += [] if reader in pending else [reader]
                 elif can_read_wide(structure, reader, source):
                     found.append(reader)
         return found

@@ -43,6 +43,7 @@ class Unrounded:
     reads: dict[tuple[Node, Node], list[Grid]] = field(default_factory=dict)
     formats: dict[Node, WeightFormat] = field(default_factory=dict)
     rounded: dict[Node, Tensor] = field(default_factory=dict)
+    corrected: set[Node] = field(default_factory=set)  # layers whose bias the quantizer has moved
 
 
 class _Shapes(Interpreter):
@@ -118,6 +119,9 @@ def _restore_weights(result: Unrounded, originals: list[Node]) -> None:
             may_be_scaled = name_of(layer) in ("conv2d", "linear")
             if may_be_scaled and (stray > result.formats[weight].scales).any():
                 restored = [(weight, _equalised(layer, exact, rounded))]
+            step = result.formats[bias].scales if bias in result.formats else 0
+            if may_be_scaled and ((constant_of(bias) - offsets).abs() > step).any():
+                result.corrected.add(layer)
             for node, value in restored:
                 result.rounded[node] = constant_of(node)
                 node.target = f"exact_{node.name}"

@@ -138,6 +138,7 @@ class Structure:
         self.graph = graph
         self.roots = chain_roots(graph)
         self._lowerings = registry().lowerings()
+        self._before_moves: dict[Node, Node] = {}
         self._kinds: dict[Node, str] = {}
         self.stored = dict.fromkeys(filter(self._is_stored, graph.nodes))
         self.chains = {
@@ -183,10 +184,11 @@ class Structure:
         return self.selects(node) or self.joins(node)
 
     def before_moves(self, node: Node) -> Node:
-        """The tensor from which a node's values are selected, through any number of steps."""
-        while self.selects(node) and self.sources(node):
-            node = self.sources(node)[0]
-        return node
+        """The one tensor from which a node's values are moved, through any number of steps."""
+        if node not in self._before_moves:
+            found = {self.before_moves(x) for x in self.sources(node)} if self.moves(node) else ()
+            self._before_moves[node] = next(iter(found)) if len(found) == 1 else node
+        return self._before_moves[node]
 
     def _has_grid_of(self, node: Node, built_in: frozenset[str], declared: str) -> bool:
         lowering = self._lowerings.get(self.kind(node))

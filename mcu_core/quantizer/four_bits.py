@@ -10,13 +10,12 @@ from mcu_core.quantizer.batching import Inputs, Run
 from mcu_core.quantizer.judging import Judge
 from mcu_core.quantizer.layers import (
     Weights,
-    channel_axis,
     groups_of,
     parameters_of,
     weighted_layers,
 )
 from mcu_core.quantizer.planning import Plan, Planner
-from mcu_core.quantizer.refining import channel_means
+from mcu_core.quantizer.refining import without_mean
 from mcu_core.quantizer.sensitivity import Sensitivity
 from mcu_core.quantizer.work import size_of
 
@@ -57,13 +56,8 @@ class _WeightCosts(Sensitivity):
         if node not in self.layers or node not in self.graph.varying:
             return exact
         weight = parameters_of(node)[0][0]
-        error = (
-            super().compute(node, {**inputs, weight: self.weights[weight].values()}) - exact
-        ).detach()
-        corrected = channel_means(node, error).mean(0)  # the bias makes up for this
-        return self.watch(
-            node, exact, error - corrected.reshape(-1, *(1,) * (-1 - channel_axis(node)))
-        )
+        rounded = super().compute(node, {**inputs, weight: self.weights[weight].values()})
+        return self.watch(node, exact, without_mean(node, (rounded - exact).detach()))
 
 
 def costs_of_layers(

@@ -16,6 +16,8 @@ COSTLY = WEIGHTED | {"matmul", "avg_pool2d", "softmax"}
 # Their results span some 90 dB.
 SPECTRA = frozenset({"mcuflow::stft"})
 
+TRANSFORMS = SPECTRA | {"mcuflow::spectrogram"}
+_PASSING_SOUND = SELECTING | {"cat", "add", "sub", "mul", "addcmul", "chain"}
 _READING = SELECTING | JOINING | COSTLY | {"add", "sub", "mul", "addcmul", "chain", "output"}
 _WRITING = _READING | {"sum", "mean", "placeholder", "get_attr", "log_softmax", "_to_copy"}
 _LONGEST_WIDE_SUM = 1 << 15
@@ -53,6 +55,17 @@ def can_write_wide(structure: Structure, node: Node) -> bool:
 def prefers_wide(structure: Structure, reader: Node) -> bool:
     lowering = registry().lowerings().get(structure.kind(reader))
     return lowering is not None and lowering.prefers_int16
+
+
+def samples_of_transforms(structure: Structure) -> list[Node]:
+    """Sound on its way to an FFT, through padding, gains, pre-emphasis and the like."""
+    samples: dict[Node, None] = {}
+    for node in reversed(structure.stored):
+        kind = structure.kind(node)
+        if kind in TRANSFORMS or (node in samples and kind in _PASSING_SOUND):
+            sources = structure.sources(node)
+            samples |= dict.fromkeys(x for x in sources if structure.kind(x) not in COSTLY)
+    return list(samples)
 
 
 def jumps(chain: Chain, values: Range) -> bool:

@@ -42,6 +42,13 @@ def channel_means(layer: Node, result: Tensor) -> Tensor:
     return moved.reshape(*moved.shape[:2], -1).mean(2)
 
 
+def without_mean(layer: Node, error: Tensor) -> Tensor:
+    """What is left of an error in a layer's result, once its bias makes up for the mean."""
+    return error - channel_means(layer, error).mean(0).reshape(
+        -1, *(1,) * (-1 - channel_axis(layer))
+    )
+
+
 class _FloatMeans(Run):
     means: dict[Node, Tensor]
 

@@ -14,12 +14,12 @@ from mcu_core.base.errors import DataError
 from mcu_core.fx.builder import shape_of
 from mcu_core.fx.structure import Structure
 from mcu_core.quantizer.batching import Run
+from mcu_core.quantizer.number_types import TRANSFORMS
 from mcu_core.stages.programs import TorchProgram
 
 # The most stored values in one batch, which bounds the memory of a pass with gradients.
 BATCH_VALUES = 1 << 22
 _LARGEST_BATCH = 256
-_TRANSFORMS = ("mcuflow::stft", "mcuflow::spectrogram")
 # A model with state is tried on stretches of this many calls, each from the float model's state.
 STRETCH = 8
 _QUIETER = 0.1
@@ -31,7 +31,7 @@ def values_per_call(structure: Structure) -> int:
 
 def sound_inputs(structure: Structure, state_count: int) -> list[int]:
     """The positions of the float inputs that lead to a Fourier transform."""
-    leading = {node for node in structure.stored if structure.kind(node) in _TRANSFORMS}
+    leading = {node for node in structure.stored if structure.kind(node) in TRANSFORMS}
     for node in reversed(structure.stored):
         leading.update(structure.sources(node) if node in leading else ())
     inputs = structure.graph.find_nodes(op="placeholder")

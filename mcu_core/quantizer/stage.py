@@ -22,7 +22,7 @@ from mcu_core.quantizer.finishing import finish
 from mcu_core.quantizer.layers import weighted_layers
 from mcu_core.quantizer.naming import Names
 from mcu_core.quantizer.natural_limits import natural_limits
-from mcu_core.quantizer.number_types import SPECTRA, prefers_wide
+from mcu_core.quantizer.number_types import SPECTRA, prefers_wide, samples_of_transforms
 from mcu_core.quantizer.options import QuantizeOptions
 from mcu_core.quantizer.output_ranges import stretched_ranges, with_ranges
 from mcu_core.quantizer.planning import Choices, Plan, Planner
@@ -137,6 +137,7 @@ class _Quantization:
             if any(prefers_wide(structure, reader) for reader in readers)
         ]
         delicate += [x for x in structure.stored if structure.kind(x) in SPECTRA]
+        delicate += samples_of_transforms(structure)
         choices = replace(choices, roomy=frozenset(delicate))
         choices = choices.widening(delicate, "its operator needs a wide range")
         stretched = [x for x, values in self.stretched.items() if _much_wider(values, planner, x)]

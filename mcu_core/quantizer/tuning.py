@@ -172,7 +172,7 @@ class Tuner:
         refiner = Refiner(draft.exact, self._fitting.joined(self._judge.samples))
         weights = refiner.refined(draft.plan, nearest, True, layers)
         costs = four_bits.costs_of_layers(
-            draft.exact, draft.planner, draft.plan, self._judge, weights, layers
+            draft.exact, draft.planner, draft.plan, self._judge.lenient(), weights, layers
         )
         chosen = [*four_bits.tolerant_layers({layer: costs[layer] for layer in optional}), *fixed]
         if not chosen:
