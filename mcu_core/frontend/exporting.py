@@ -102,6 +102,11 @@ def _explain(error: Exception) -> ModelError:
     where = f" at {line}" if line else ""
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         return _data_dependent(where)
+    if "FunctionalTensor on its own" in str(error) and "higher_order.cond" in str(error):
+        return ModelError(
+            "torch.export cannot trace torch.tensor(...) inside a side of torch.cond. Make that "
+            "tensor before the branch, or use torch.full."
+        )
     if "is not functional" in str(error):
         return ModelError(
             "A side of torch.cond writes to a buffer or an operand. Return the new value from "

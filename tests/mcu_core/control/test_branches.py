@@ -6,6 +6,7 @@ from torch import nn
 
 import mcu_core as mcu
 from mcu_core.base.errors import DataError
+from mcu_core.codegen.layout import BundleLayout
 from tests.support.stages import Model, distance, draw
 
 
@@ -105,9 +106,30 @@ def test_a_side_that_no_sample_takes_is_reported():
         _ = mcu.Pipeline(guarded_model(), samples[0], calibration=samples).prepared
 
 
-def test_a_side_that_writes_a_buffer_is_told_how_to_return_it():
+@pytest.mark.parametrize(
+    ("side", "message"),
+    [
+        (lambda m, v: m.total.add_(v) + 1, "copy it into the buffer after the branch"),
+        (lambda m, v: v * torch.tensor([2.0] * 64), "Make that tensor before the branch"),
+    ],
+)
+def test_a_side_that_torch_cannot_export_is_told_the_way_round(side, message):
     def forward(m, x):
-        return torch.cond(x.sum() > 0, lambda v: m.total.add_(v) + 1, torch.neg, (x,))
+        return torch.cond(x.sum() > 0, lambda v: side(m, v), torch.neg, (x,))
 
-    with pytest.raises(mcu.ModelError, match="after the branch"):
+    with pytest.raises(mcu.ModelError, match=message):
         _ = mcu.Pipeline(Model(forward, total=torch.zeros(1, 64)), (LOUD,)).prepared
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_sides_share_the_arena(compiled):
+    def wide():
+        return nn.Sequential(nn.Linear(64, 4000), nn.ReLU(), nn.Linear(4000, 64))
+
+    model = Model(lambda m, x: torch.cond(x.amax() > 1, m.a, m.b, (x,)), a=wide(), b=wide())
+    both, one = (
+        compiled(x, level, count=16, options={"activations": "int8"}) for x in (model, model.a)
+    )
+    arenas = [BundleLayout.of(build.artifact("c")).arena_bytes for build in (both, one)]
+    assert arenas[0] <= arenas[1] + 2 * 64 + 32
