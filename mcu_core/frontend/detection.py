@@ -16,7 +16,7 @@ class Detections(NamedTuple):
     boxes: Tensor
     scores: Tensor
     classes: Tensor
-    indices: Tensor  # type: ignore[assignment]
+    indices: Tensor
 
 
 def nms(

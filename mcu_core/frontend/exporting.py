@@ -80,7 +80,8 @@ def export(model: nn.Module, arguments: Structure, tensors: Sequence[Tensor]) ->
     inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the partial graph
-            program = hand_over(torch.export.export, _Flat(model, arguments), inputs, strict=False)
+            flat = _Flat(model, arguments)
+            program: ExportedProgram = hand_over(torch.export.export, flat, inputs, strict=False)
             check_length(program.graph_module)
             graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
             if any(_needs_functionalizing(node) for graph in graphs for node in graph.nodes):

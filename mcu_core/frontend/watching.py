@@ -43,7 +43,7 @@ class OperatorLimit(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self.count = 0
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = hand_over(func, *args, **(kwargs or {}))

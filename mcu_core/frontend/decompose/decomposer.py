@@ -125,9 +125,9 @@ class Decomposer(Builder):
         # A long axis that is only padded, as a sound is, needs no table of all its indices.
         if _LONGEST_GATHERED_AXIS < shape[axis] < count < 2 * shape[axis]:
             for start in (indices[: count - shape[axis] + 1] == 0).nonzero().flatten().tolist():
-                before, middle, after = indices.tensor_split([start, start + shape[axis]])
+                head, middle, tail = indices.tensor_split([start, start + shape[axis]])
                 if torch.equal(middle, torch.arange(shape[axis])):
-                    ends = [[self.take(x, axis, y)] if len(y) else [] for y in (before, after)]
+                    ends = [[self.take(x, axis, y)] if len(y) else [] for y in (head, tail)]
                     return self.cat([*ends[0], x, *ends[1]], axis)
         emit = self.keep if isinstance(x, Node) else self.call
         return emit(aten.index_select.default, x, axis, indices)

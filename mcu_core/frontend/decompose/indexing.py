@@ -64,7 +64,8 @@ def _rows(b: Decomposer, x: Operand, indices: list[Any], from_end: bool = True) 
     first, end = given[0], given[-1] + 1
     between = [axis for axis in range(first, end) if axis not in given]
     rank = max(rank_of(indices[axis]) for axis in given)
-    computed, fixed = [], torch.zeros((), dtype=torch.int64)
+    computed: list[Operand] = []
+    fixed = torch.zeros((), dtype=torch.int64)
     for axis in range(first, end):
         if axis in between:
             later = len(between) - between.index(axis) - 1

@@ -31,7 +31,7 @@ def emit_exact(b: Decomposer, target: Any, args: Any, kwargs: Any, result: Tenso
     """NotImplemented if the operator involves floats, or is better done as a table."""
     name, arguments = upstream.operator_name(target), upstream.all_arguments(target, args, kwargs)
     if name in COMPARISONS and _share_values(*arguments[:2]):
-        return exact(b, name, *arguments[:2], torch.bool)
+        return exact(b, name, arguments[0], arguments[1], torch.bool)
     tensors = [x for x in arguments if isinstance(x, Node | Tensor)]
     if (
         name not in _rules

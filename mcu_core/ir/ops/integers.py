@@ -117,4 +117,4 @@ class Select(Op):
         _require_broadcast(self, self.inputs[1:] if self.input.size == 1 else self.inputs)
 
     def compute(self, *inputs: Array) -> Array:
-        return np.where(*inputs)
+        return np.where(inputs[0], inputs[1], inputs[2])

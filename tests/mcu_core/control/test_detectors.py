@@ -10,10 +10,11 @@ from tests.support.stages import Model, draw
 KINDS = ("integer_arithmetic", "checked_index", "select", "scatter", "top_k", "non_max_suppression")
 
 
+@pytest.mark.parametrize("simulator", ["host", pytest.param("qemu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_c_gives_the_references_bytes(kind):
+def test_the_c_gives_the_references_bytes(kind, simulator):
     ops = sample_operators(kind, 48 if kind == "integer_arithmetic" else 10)
-    check_kernels(ops, "cortex-m0plus", PortableKernels(), simulator="host")
+    check_kernels(ops, "cortex-m0plus", PortableKernels(), simulator=simulator)
 
 
 def boxes(rng):
