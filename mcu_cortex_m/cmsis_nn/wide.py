@@ -42,7 +42,7 @@ def wide_kernel(op: ir.Op, isa: InstructionSet) -> Kernel | None:
             return _matmul(op)
         case wide.WidePool():
             return _pool(op, isa)
-        case WideSoftmax():
+        case WideSoftmax() if op.input.shape[-1] > 1:  # CMSIS-NN wraps a lone 1.0 around to -1
             return _softmax(op)
         case ir.Add() | ir.Mul() if isinstance(call := bind_elementwise(op), calls.Add | calls.Mul):
             return c_calls.arithmetic(call, bits=16)

@@ -31,22 +31,24 @@ class TfliteImporter(Importer):
         from mcu_core.frontend.importers.tflite.reading import read_model
         from mcu_core.frontend.importers.tflite.walking import NeedsFloatError
 
-        model = read_model(source)
-        main = model.subgraphs[0]
+        model, in_float = read_model(source), ""
         if model.has_integer_activations:
             try:
                 return integer_graph(model, request)
             except NeedsFloatError as error:
-                if any(tensor.is_quantized for tensor in main.outputs):
+                if any(tensor.is_quantized for tensor in model.subgraphs[0].outputs):
                     raise
-                warn(
-                    f"{model.name} computes {error.operators} in float, between integer layers. "
-                    "It is quantized again from the calibration data, like a float model, and so "
-                    "will not give TFLite Micro's bytes."
-                )
+                in_float = error.operators
         from mcu_core.frontend.importers.tflite.floating.program import float_program
 
-        return float_program(model, request)
+        program = float_program(model, request)
+        if in_float:
+            warn(
+                f"{model.name} has integer tensors, but computes {in_float} in float. It is "
+                "quantized again from the calibration data, like a float model, and so will not "
+                "give TFLite Micro's bytes."
+            )
+        return program
 
 
 @hookimpl

@@ -10,7 +10,7 @@ from torch.fx import Node as FxNode
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.base.origin import Origin
 from mcu_core.frontend.importers.tflite.call import Call, Rule, Target, checked_shape, require
-from mcu_core.frontend.importers.tflite.model import FileTensor, Node
+from mcu_core.frontend.importers.tflite.model import DETECTION, FileTensor, Node
 from mcu_core.frontend.importers.tflite.windows import activation_limits
 from mcu_core.fx.builder import Builder, Operand, aten, dtype_of, shape_of
 from mcu_core.stages.programs import StateBuffer
@@ -91,6 +91,11 @@ class FloatBuilder(Target[Operand]):
             return as_tensor(declared, value)
         if not isinstance(value, FxNode | torch.Tensor):
             raise ValueError(f"'{declared.name}' is no tensor")
+        changes_type = (declared.is_float and call.output.is_quantized) or (
+            declared.is_quantized and call.output.is_float
+        )
+        if changes_type and call.kind not in ("QUANTIZE", "DEQUANTIZE", "CAST", DETECTION):
+            raise ValueError("it has both float and quantized activations")
         return value
 
     def shape(self, x: Operand) -> Shape:

@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import Any
 
-from mcu_core.frontend.importers.tflite.call import COMPARISONS, Call, Rules, axis_of
+from mcu_core.frontend.importers.tflite.call import COMPARISONS, Call, Rules, axis_of, require
 from mcu_core.frontend.importers.tflite.floating.builder import FloatBuilder, dtype_in_graph
 from mcu_core.frontend.importers.tflite.movement.shapes import choice_shape
 from mcu_core.frontend.importers.tflite.windows import RELU_LIMITS, reduced_axes
@@ -53,11 +53,21 @@ def _unary(b: FloatBuilder, call: Call) -> Any:
 rules.on(*RELU_LIMITS)(lambda b, call: b.clamped(b.operand(call, 0), *RELU_LIMITS[call.kind]))
 rules["DEQUANTIZE"] = lambda b, call: b.operand(call, 0)
 rules["QUANTIZE"] = lambda b, call: b.activated(call, b.operand(call, 0))
-rules["CAST"] = lambda b, call: b.fx.cast(b.operand(call, 0), dtype_in_graph(call.output))
 rules["LEAKY_RELU"] = lambda b, call: b.call(
     aten.leaky_relu.default, b.operand(call, 0), call["alpha"]
 )
 rules["LOG_SOFTMAX"] = lambda b, call: b.call(aten.log_softmax.int, b.operand(call, 0), -1)
+
+
+@rules.on("CAST")
+def _cast(b: FloatBuilder, call: Call) -> Any:
+    """It takes a quantized tensor's stored integers, where the graph has what they stand for."""
+    x, declared = b.operand(call, 0), call.tensor(0)
+    require(not call.output.is_quantized, "its output is quantized")
+    if declared.is_quantized:
+        steps = b.call(aten.round.default, b.call(aten.div.Tensor, x, declared.scale))
+        x = b.call(aten.add.Tensor, steps, declared.zero_point)
+    return b.fx.cast(x, dtype_in_graph(call.output))
 
 
 @rules.on("GELU")
