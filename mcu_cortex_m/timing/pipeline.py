@@ -100,13 +100,16 @@ class Pipeline:
         start = self.cycles - (self._open and cost.follows)
         if self.core.adjust and self._last:
             start += self.core.adjust(self._last, instruction)
+        # This is the scheduler's innermost loop, where comparing beats calling `max`.
         for register in instruction.reads:
-            if register in ready:
-                due = ready[register] + (register in cost.early) - (register in cost.late)
-                start = max(start, due)
-        if cost.pipes:
-            free = [ready.get(pipe, 0) for pipe in cost.pipes]
-            start = max(start, min(free) if cost.any_pipe else max(free))
+            if (due := ready.get(register, -1)) >= start:
+                due += (register in cost.early) - (register in cost.late)
+                start = due if due > start else start
+        if cost.any_pipe:
+            return max(start, min(ready.get(pipe, 0) for pipe in cost.pipes))
+        for pipe in cost.pipes:
+            if (free := ready.get(pipe, 0)) > start:
+                start = free
         return start
 
     def issue(self, instruction: Instruction) -> None:

@@ -1,13 +1,10 @@
 """Convolutions and linear layers: a sweep of dot products, with an optional residual add."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import numpy as np
 
-from mcu_core.base.arrays import Array
 from mcu_core.ir import Add, ConvAdd, Weighted
 from mcu_core.ir.analysis.bounds import filters_of
 from mcu_core.ir.analysis.geometry import Geometry
@@ -16,8 +13,15 @@ from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import LOW, Function, Slot
 from mcu_cortex_m.kernels.helium.blocks import effort_for
 from mcu_cortex_m.kernels.helium.elementwise import add_rows, is_vectorizable
-from mcu_cortex_m.kernels.helium.endings import Ending, Int8Ending, WideEnding, has_ending
+from mcu_cortex_m.kernels.helium.endings import (
+    Ending,
+    Int8Ending,
+    WideEnding,
+    has_ending,
+    outgrows_int32,
+)
 from mcu_cortex_m.kernels.helium.filters import OVERLAPPED_STEPS, Filters
+from mcu_cortex_m.kernels.helium.patches import Patch
 from mcu_cortex_m.kernels.helium.products import run_group, run_pairs
 from mcu_cortex_m.kernels.helium.rescale import as_words
 from mcu_cortex_m.kernels.helium.sweep import Spacing, Sweep, Tiling, geometry_of
@@ -27,10 +31,8 @@ from mcu_cortex_m.kernels.helium.vectors import (
     VECTOR_BYTES,
     Count,
     Pointer,
-    copy,
     itemsize,
     repeated,
-    strided_loop,
 )
 
 _RESIDUAL_TILE_BYTES = 256
@@ -38,8 +40,8 @@ _RESIDUAL_TILE_BYTES = 256
 _PRODUCT_COST, _COPY_COST = 1.7, 2
 # Each vector of a pixel beyond so many leaves a cycle in which only the multiplier is busy.
 _BUSY_VECTORS = 8
-# Sixteen times the sum of so many 4-bit products fits int32.
-_MOST_NIBBLES = 2**17 - 1
+# Sixteen times the sum of the 4-bit products of so many vectors fits int32.
+_MOST_NIBBLE_VECTORS = 2**13 - 1
 
 
 @dataclass(frozen=True)
@@ -54,57 +56,6 @@ class Limits:
 _LIMITS = {"speed": Limits(40, 8, 12), "size": Limits(2, 1, 2)}
 
 
-@dataclass(frozen=True)
-class Patch:
-    """One group's share of a window: contiguous pieces, at the (count, step) of each axis."""
-
-    axes: tuple[tuple[int, int], ...]
-    piece: int
-
-    @staticmethod
-    def of(tiling: Tiling, groups: int) -> "Patch":
-        geometry = tiling.geometry
-        piece, columns = geometry.channels // groups, geometry.columns.size
-        if tiling.tap_step == piece:
-            piece, columns = piece * columns, 1
-        axes = ((geometry.rows.size, tiling.pitch), (columns, tiling.tap_step))
-        return Patch(tuple(axis for axis in axes if axis[0] > 1), piece)
-
-    @property
-    def pieces(self) -> int:
-        return math.prod(count for count, _ in self.axes)
-
-    def offsets(self) -> tuple[int, ...]:
-        """Of the vectors that cover it."""
-        offsets = tuple(range(0, self.piece, VECTOR_BYTES))
-        for count, step in reversed(self.axes):
-            offsets = tuple(index * step + offset for index in range(count) for offset in offsets)
-        return offsets
-
-    def packed(self) -> "Patch":
-        return Patch((), self.pieces * self.piece)
-
-    def arrange(self, filters: Array, lanes: int) -> Array:
-        """[filter, vector, lane], with zeros where a vector passes the end of its piece."""
-        pieces = filters.reshape(len(filters), self.pieces, -1)
-        padded = np.pad(pieces, ((0, 0), (0, 0), (0, -pieces.shape[2] % lanes)))
-        return padded.reshape(len(filters), -1, lanes)
-
-    def pack(self, source: Pointer, read: int, target: Pointer, write: int, unroll: int) -> None:
-        """Copies the pieces end to end."""
-        if not self.axes:
-            copy((source, read), target, write, self.piece, unroll)
-            return
-        (count, step), inner = self.axes[0], Patch(self.axes[1:], self.piece)
-        nbytes = inner.packed().piece
-        if len(self.offsets()) <= unroll:
-            for index in range(count):
-                inner.pack(source, read + index * step, target, write + index * nbytes, unroll)
-            return
-        with strided_loop(source.asm, count, [(source, read, step), (target, write, nbytes)]):
-            inner.pack(source, 0, target, 0, unroll)
-
-
 class Convolution:
     """Scratch memory holds the band, the packed patches, and a tile that awaits its residual."""
 
@@ -116,58 +67,60 @@ class Convolution:
         add: Add | None = None,
     ) -> None:
         self._op, self._context, self._add = op, context, add
-        self._limits = limits = _LIMITS[context.optimize]
-        compact = context.optimize == "size"
-        taps = geometry.rows.size * geometry.columns.size
+        self._limits, self._compact = _LIMITS[context.optimize], context.optimize == "size"
         weights = op.filters if isinstance(op, WideWeighted) else filters_of(op)
+        taps = geometry.rows.size * geometry.columns.size
         self._groups = taps * op.input.shape[-1] // weights.shape[1]
         most = max(_RESIDUAL_TILE_BYTES // geometry.filters, 2) if add else None
         self._tiling = tiling = Tiling.of(geometry, 2, most)
-        self._pairs = tiling.pixels > 1 and not (compact and geometry.columns.outputs % 2)
+        self._pairs = tiling.pixels > 1 and not (self._compact and geometry.columns.outputs % 2)
 
         self._patch = patch = Patch.of(tiling, self._groups)
         count, direct = len(weights) // self._groups, len(patch.offsets())
         saving = (direct - len(patch.packed().offsets())) * count * _PRODUCT_COST
-        wide = WideEnding.of(op) if isinstance(op, WideWeighted) else None
-        in_parts = wide is not None and wide.outgrows_int32
-        long = in_parts or direct > limits.straight
-        self._packs = patch.pieces > 1 and (long or saving > direct * _COPY_COST)
+        # Loops over a filter need its window in one piece.
+        loops = direct > self._limits.straight or outgrows_int32(op)
+        self._packs = patch.pieces > 1 and (loops or saving > direct * _COPY_COST)
         read = patch.packed() if self._packs else patch
-        vectors = len(read.offsets())
-        self._patch_bytes = vectors * VECTOR_BYTES if self._packs else 0
+        self._patch_bytes = len(read.offsets()) * VECTOR_BYTES if self._packs else 0
 
-        uniform = all(np.ptp(part) == 0 for part in (op.rescale.multiplier, op.rescale.shift))
-        shared = uniform and not self._pairs
-        if isinstance(op, Weighted):
-            spare = (vectors - _BUSY_VECTORS) * self._pairs
-            ending: Ending = Int8Ending(op, compact=compact and not shared, spare_cycles=spare)
-        else:
-            ending = cast(WideEnding, wide)
-        loop = limits.loop if vectors > limits.straight else 0
-        small_code, pairs_in_a_row = compact or op.weight_bits == 4, tiling.pixels // 2
-        simple = (
-            self._groups == 1
-            and vectors <= OVERLAPPED_STEPS
-            and direct <= limits.copies
-            and not in_parts
-        )
-        self._filters = Filters(
-            count,
-            read.offsets(),
-            ending,
-            itemsize(op.input),
-            loop=min(2 * limits.loop, vectors) if in_parts else loop,
-            compact=small_code,
-            wraps=self._pairs and simple and not small_code and pairs_in_a_row > 1,
-            effort=effort_for(op),
-            shared=shared,
-            nibbles=op.weight_bits == 4 and count > 1 and weights.shape[1] <= _MOST_NIBBLES,
-        )
+        self._filters = self._plan_filters(count, read.offsets())
         lanes = VECTOR_BYTES // itemsize(op.input)
         self.table = as_words(self._filters.table(read.arrange(weights, lanes)))
         self._held_at = tiling.band_bytes + (2 * self._patch_bytes + VECTOR_BYTES) * self._packs
         self.scratch_bytes = self._held_at + (tiling.pixels * geometry.filters if add else 0)
         self._buffered = self._groups == 1
+
+    def _plan_filters(self, count: int, offsets: tuple[int, ...]) -> Filters:
+        op, limits, vectors = self._op, self._limits, len(offsets)
+        uniform = all(np.ptp(part) == 0 for part in (op.rescale.multiplier, op.rescale.shift))
+        shared = uniform and not self._pairs
+        ending: Ending
+        if isinstance(op, WideWeighted):
+            ending = WideEnding.of(op)
+        else:
+            spare = (vectors - _BUSY_VECTORS) * self._pairs
+            ending = Int8Ending(op, compact=self._compact and not shared, spare_cycles=spare)
+        loop = limits.loop if vectors > limits.straight else 0
+        if ending.outgrows_int32:
+            loop = min(2 * limits.loop, vectors)
+        # Whoever asks for 4-bit weights is short of flash.
+        compact = self._compact or op.weight_bits == 4
+        # Pairs can overlap only if what comes between them keeps the sums: so no loops.
+        straight = self._groups == 1 and not loop and len(self._patch.offsets()) <= limits.copies
+        several_pairs = self._pairs and self._tiling.pixels >= 4
+        return Filters(
+            count,
+            offsets,
+            ending,
+            itemsize(op.input),
+            loop=loop,
+            compact=compact,
+            shared=shared,
+            nibbles=op.weight_bits == 4 and count > 1 and vectors <= _MOST_NIBBLE_VECTORS,
+            wraps=several_pairs and straight and vectors <= OVERLAPPED_STEPS and not compact,
+            effort=effort_for(op),
+        )
 
     @property
     def lead(self) -> int:

@@ -175,3 +175,7 @@ class WideEnding(Ending):
 
 def has_ending(op: Weighted | WideWeighted) -> bool:
     return isinstance(op, Weighted) or WideEnding.of(op).exact
+
+
+def outgrows_int32(op: Weighted | WideWeighted) -> bool:
+    return isinstance(op, WideWeighted) and WideEnding.of(op).outgrows_int32

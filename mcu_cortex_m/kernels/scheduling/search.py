@@ -78,8 +78,11 @@ def _outlook(partial: _Partial, node: Node, need: dict[str, int]) -> int:
     start = pipeline.start_of(instruction)
     # The other pipes wait for the next cycle, unless a second instruction fits into this one.
     wait = not (start >= pipeline.cycles and pipeline.core.cost(instruction).leads)
-    left = (work + (wait and pipe not in need) for pipe, work in partial.work.items())
-    return start + (start + max(left, default=0))
+    busiest = 0
+    for pipe, work in partial.work.items():
+        if work >= busiest:
+            busiest = work + (wait and pipe not in need)
+    return start + (start + busiest)
 
 
 def _extend(block: Block, partial: _Partial, index: int, need: dict[str, int]) -> _Partial | None:

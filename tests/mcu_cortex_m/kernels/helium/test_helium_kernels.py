@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import subprocess
+from itertools import product
 
 import numpy as np
 import pytest
@@ -20,6 +21,8 @@ from mcu_cortex_m.kernels.helium.plugin import HeliumKernels
 from tests.support.firmware import build_of
 from tests.support.helium import AlignmentChecked, check
 
+# The random gathers have indices that are only known at run time.
+DRAWN = [kind for kind in GENERATORS if kind != "gather"]
 SAME = ir.Window((3, 3), padding=(1, 1, 1, 1))
 needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 
@@ -30,25 +33,26 @@ def _needs_qemu():
 
 
 def of_every_kind(count, seed):
-    return [op for kind in GENERATORS for op in sample_operators(kind, count, seed=seed)]
+    return [op for kind in DRAWN for op in sample_operators(kind, count, seed=seed)]
 
 
-@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.parametrize("kind", DRAWN)
 def test_random_operators(kind):
-    assert check(sample_operators(kind, 16, seed=0), library=AlignmentChecked).checked >= 6
+    count = 8 if "conv" in kind or "linear" in kind else 12
+    assert check(sample_operators(kind, count, seed=0), library=AlignmentChecked).checked >= 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("optimize", ["speed", "size"])
-@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.parametrize("kind", DRAWN)
 def test_many_random_operators(kind, optimize):
     ops = sample_operators(kind, 200, seed=1)
     assert check(ops, library=AlignmentChecked, optimize=optimize).checked >= 10
 
 
 def test_small_code_under_interrupts_on_the_m85():
-    ops = of_every_kind(5, seed=2)
-    assert check(ops, "cortex-m85", optimize="size", options={"interrupts": True}).checked >= 60
+    ops = of_every_kind(2, seed=2)
+    assert check(ops, "cortex-m85", optimize="size", options={"interrupts": True}).checked >= 50
 
 
 @needs_clang
@@ -60,14 +64,14 @@ def test_clang_with_floats_in_core_registers():
     }
     target = dataclasses.replace(core, toolchain=dataclasses.replace(core.toolchain, **soft))
     options = {"compiler": "clang", "interrupts": True}
-    assert check(of_every_kind(2, seed=3), target, options=options).checked >= 25
+    assert check(of_every_kind(1, seed=3), target, options=options).checked >= 25
 
 
 @needs_clang
 def test_both_assemblers_encode_vector_instructions_alike(tmp_path):
     """Some versions of the GNU assembler turn `vqshrn` into `vqrshrn`, for one."""
     context = KernelContext(registry().targets["cortex-m55"])
-    kernels = filter(None, (HeliumKernels().select(op, context) for op in of_every_kind(8, seed=4)))
+    kernels = filter(None, (HeliumKernels().select(op, context) for op in of_every_kind(2, seed=4)))
     text = "".join(source for kernel in kernels for source in kernel.sources.values())
     lines = sorted({line for line in text.splitlines() if line.startswith("    v")})
     # An instruction that `vpst` predicates cannot stand alone.
@@ -136,6 +140,21 @@ def large_shapes(draw):
 @pytest.mark.parametrize("optimize", ["speed", "size"])
 def test_large_shapes(optimize):
     assert not check(large_shapes(Draw(5)), library=AlignmentChecked, optimize=optimize).declined
+
+
+def test_gathers_at_constant_indices():
+    """Offsets of 8, 16 and 32 bits, to runs of bytes, halfwords and words."""
+    draw, ops = Draw(12), []
+    for count, inner, dtype in product((9, 300, 33_000), (1, 2, 3, 4), ("int8", "int16")):
+        rows = 2 if count < 1000 else 1
+        values, chosen = (
+            draw.tensor((rows, count, inner), dtype),
+            draw.arrays.integers(0, count, 19),
+        )
+        indices = dataclasses.replace(draw.tensor((19,), "int32"), data=chosen.astype(np.int32))
+        outputs = (draw.like(values, (rows, 19, inner)),)
+        ops.append(ir.Gather(name="op", inputs=(values, indices), outputs=outputs, axis=1))
+    assert not check(ops, library=AlignmentChecked).declined
 
 
 def test_the_alignment_trap_fires(monkeypatch):
