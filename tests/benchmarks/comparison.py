@@ -16,10 +16,10 @@ from mcu_core.model.artifacts import Artifact
 CORES = ("cortex-m55", "cortex-m4", "cortex-m3")
 
 
-def parser(description, names):
+def parser(description, names, cores=CORES):
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--model", nargs="+", choices=names, default=names, metavar="NAME")
-    result.add_argument("--target", nargs="+", choices=CORES, default=CORES)
+    result.add_argument("--target", nargs="+", choices=cores, default=cores)
     result.add_argument("--optimize", choices=("speed", "size"), default="speed")
     result.add_argument("--layers", action="store_true", help="also print every layer")
     result.add_argument("--no-cycles", action="store_true", help="skip the slow cycle estimates")

@@ -66,8 +66,9 @@ def gather(op: Gather, context: KernelContext) -> Kernel | None:
     values, indices = op.inputs
     axis = op.axis % len(values.shape)
     count, run = values.shape[axis], math.prod(values.shape[axis + 1 :]) * itemsize(values)
-    known = indices.data is not None and 0 <= indices.data.min() <= indices.data.max() < count
-    if not known or run >= VECTOR_BYTES or op.output.size < _FEWEST_VALUES:
+    if indices.data is None or not 0 <= indices.data.min() <= indices.data.max() < count:
+        return None
+    if run >= VECTOR_BYTES or op.output.size < _FEWEST_VALUES:
         return None
     unit = math.gcd(run, 4)
     offsets = np.add.outer(np.ravel(indices.data).astype(np.int64) * run, range(0, run, unit))

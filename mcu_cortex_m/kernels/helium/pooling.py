@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 from mcu_core.ir import AvgPool, Op, Pool, ReduceMax, ReduceSum
 from mcu_core.ir.analysis.geometry import Axis, Geometry
+from mcu_core.ir.analysis.overlap import row_lead
 from mcu_core.ir.analysis.strides import LoopAxis, merged_axes
 from mcu_core.ir.ops.wide import WideAvgPool, WidePool
 from mcu_core.stages.kernels import Kernel, KernelContext
-from mcu_cortex_m.kernels.assembly import LOW
+from mcu_cortex_m.kernels.assembly import LOW, Assembly
 from mcu_cortex_m.kernels.helium.channelwise import Channelwise
 from mcu_cortex_m.kernels.helium.elementwise import is_vectorizable
 from mcu_cortex_m.kernels.helium.rescale import Scalars
@@ -18,6 +19,7 @@ from mcu_cortex_m.kernels.helium.vectors import (
     Pointer,
     fast_loop,
     itemsize,
+    lane_loop,
     nested_loops,
     splat,
     strided_loop,
@@ -127,6 +129,28 @@ class Pooling(Channelwise):
         ]
 
 
+def _row_reduction(op: ReduceMax | ReduceSum, context: KernelContext) -> Kernel:
+    """Along the last axis, where the values to combine share a vector."""
+    (rows, length, _), size = op.input.shape, itemsize(op.input)
+    asm = Assembly("const void *input", "void *output")
+    source, total, scalars = Pointer(asm, "r0", size), asm.take("total", ["r2"]), Scalars(asm)
+    finish = []
+    if isinstance(op, ReduceSum):
+        finish = [f"vdup.32 q0, {total}", *scalars.finish(op, "q0"), f"vmov.32 {total}, q0[0]"]
+    with strided_loop(asm, rows, [(source, 0, length * size)]):
+        asm.constant(total, -length * op.input.zero_point if finish else -_reach(op))
+        with lane_loop(asm, length, VECTOR_BYTES // size, [(source, 0, VECTOR_BYTES)]):
+            source.load("q0", 0)
+            asm(f"{'vaddva' if finish else 'vmaxv'}.s{8 * size} {total}, q0")
+        written = itemsize(op.output)
+        asm(*finish, f"str{'b' if written == 1 else 'h'} {total}, [r1], #{written}")
+    function = asm.finish(
+        f"{context.prefix}helium_{op.kind}", f"{op.kind}: {rows} rows of {length}"
+    )
+    overlap = {0: row_lead(rows, length * size, written, buffered=True)}
+    return function.kernel(f"helium_{op.kind}", "input0", "output0", overlap=overlap)
+
+
 def _reach(op: Op) -> int:
     return 1 << 8 * itemsize(op.input) - 1
 
@@ -138,4 +162,6 @@ def pooling(op: Pools, context: KernelContext) -> Kernel | None:
         height, width = op.window.size
         if geometry_of(op).padded or 4 * height * width * _reach(op) >= 2**31:
             return None
+    if isinstance(op, ReduceMax | ReduceSum) and op.input.shape[2] == 1:
+        return _row_reduction(op, context)
     return Pooling(op, context).kernel()

@@ -20,7 +20,7 @@ _ADMIT, _FORGET, _CANDIDATE, _EMIT = range(4)
 def _segments() -> Array:
     """Each entry's distance above one half in the top of a word, and its slope below."""
     entries = SIGMOID_TABLE.astype(np.int64)
-    return ((entries - 2**15) << 16 | np.diff(entries, append=entries[-1])).astype(np.int32)
+    return np.asarray((entries - 2**15) << 16 | np.diff(entries, append=entries[-1]), np.int32)
 
 
 class _Gates:

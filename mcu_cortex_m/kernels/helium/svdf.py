@@ -8,7 +8,7 @@ from mcu_core.ir.fixed_point import wrap32
 from mcu_core.ir.ops.tflite_weighted import Svdf
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function, kernel_of
-from mcu_cortex_m.kernels.helium.copies import Copy
+from mcu_cortex_m.kernels.helium.copies import copy_function
 from mcu_cortex_m.kernels.helium.projection import project
 from mcu_cortex_m.kernels.helium.rescale import Scalars
 from mcu_cortex_m.kernels.helium.vectors import (
@@ -19,6 +19,7 @@ from mcu_cortex_m.kernels.helium.vectors import (
     lane_loop,
     strided_loop,
 )
+from mcu_cortex_m.kernels.strided import Copy
 
 
 def _remember_and_sum(op: Svdf, prefix: str) -> Function:
@@ -71,7 +72,8 @@ def svdf(op: Svdf, context: KernelContext) -> Kernel | None:
     filters, item = state.shape[1], state.size // batch
     projection = Projection(op.feature_weights, np.zeros(filters, np.int32), op.to_state)
     features, table = project(projection, op.input, context.prefix)
-    shift = Copy((), state.nbytes - itemsize(state), source_start=itemsize(state)).function(context)
+    older = Copy((), state.nbytes - itemsize(state), source_start=itemsize(state))
+    shift = copy_function(older, context)
     rest = _remember_and_sum(op, context.prefix)
     memory, output = f"output1 + item * {item}", f"output0 + item * {units}"
     lines = [
