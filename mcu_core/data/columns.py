@@ -102,8 +102,10 @@ def sound_column(source: Source, spec: TensorSpec, preprocess: str | None) -> Co
     found = [sounds.describe(path) for path in source.sounds]
     rate = _common_rate(found, spec)
     preset = _chosen_preset(spec, preprocess, sounds.DESCRIPTIONS)
-    if preset is None and (preset := sounds.default_preset(spec)) == "raw":
-        warn(f"Sound was {sounds.DESCRIPTIONS[preset]}. Choose otherwise with --preprocess.")
+    if preset is None:
+        preset = sounds.default_preset(spec)
+        if preset == "raw":
+            warn(f"Sound was {sounds.DESCRIPTIONS[preset]}. Choose otherwise with --preprocess.")
     reader = sounds.SoundReader.for_input(spec, found[0], preset)
     counts = [reader.clips_in(sound) for sound in found]
     if source.is_stream:

@@ -46,7 +46,7 @@ def _twiddles(turns: Array, bits: int) -> Array:
 def _rotate(values: Array, twiddles: Array) -> Array:
     """The complex product over 2**32, rounded down."""
     (a, b), (c, d) = np.moveaxis(values, -1, 0), np.moveaxis(twiddles, -1, 0)
-    return np.stack([a * c - b * d, a * d + b * c], -1) >> 32
+    return np.asarray(np.stack([a * c - b * d, a * d + b * c], -1) >> 32)
 
 
 def _times_minus_i(values: Array) -> Array:

@@ -86,19 +86,6 @@ def _power(b: Builder, z: Complex) -> Any:
     return b.call(aten.sum.dim_IntList, squares, [rank_of(squares) - 1])
 
 
-rules["view_as_real"] = lambda b, z: z.pairs
-rules["view_as_complex"] = lambda b, x: Complex(x)
-rules["real"] = lambda b, z: part(b, z, 0)
-rules["imag"] = lambda b, z: part(b, z, 1)
-rules["complex"] = join
-rules["neg"] = lambda b, z: _mul(b, z, -1)
-rules["square"] = lambda b, z: _mul(b, z, z)
-rules["pow"] = lambda b, z, power: _mul(b, z, z) if power == 2 else NotImplemented
-rules["reciprocal"] = lambda b, z: _div(b, 1, z)
-rules["rsub"] = lambda b, left, right, alpha: _sub(b, right, left, alpha)
-rules["angle"] = lambda b, z: b.reshape(b.call(sound_operators.angle, z.pairs), z.shape)
-
-
 @rules.on("to")
 def _cast(b: Builder, x: Any, dtype: torch.dtype, *_: Any) -> Any:
     return as_complex(b, x) if dtype.is_complex else b.cast(part(b, x, 0), dtype)
@@ -120,19 +107,19 @@ def _norm(b: Builder, z: Complex, order: float, axes: Any, keep: bool, *_: Any) 
 
 
 @rules.on("polar")
-def _polar(b: Builder, magnitude: Any, angle: Any) -> Complex:
+def _polar(b: Builder, magnitude: Any, angle: Any) -> Any:
     unit = join(b, b.call(aten.cos.default, angle), b.call(aten.sin.default, angle))
     return unit if magnitude is None else _mul(b, unit, magnitude)
 
 
 @rules.on("exp")
-def _exp(b: Builder, z: Complex) -> Complex:
+def _exp(b: Builder, z: Complex) -> Any:
     real = _parts(b, z)[0]
     return _polar(b, None if real is None else b.call(aten.exp.default, real), part(b, z, 1))
 
 
 @rules.on("add")
-def _add(b: Builder, left: Any, right: Any, alpha: Any = 1) -> Complex:
+def _add(b: Builder, left: Any, right: Any, alpha: Any = 1) -> Any:
     if alpha not in (1, -1):
         return _add(b, left, _mul(b, as_complex(b, right), constant(alpha)))
     (p, q), (r, s) = _parts(b, left), _parts(b, right)
@@ -145,7 +132,7 @@ def _add(b: Builder, left: Any, right: Any, alpha: Any = 1) -> Complex:
 
 
 @rules.on("sub")
-def _sub(b: Builder, left: Any, right: Any, alpha: Any = 1) -> Complex:
+def _sub(b: Builder, left: Any, right: Any, alpha: Any = 1) -> Any:
     return _add(b, left, right, -alpha)
 
 
@@ -164,7 +151,7 @@ def _mul(b: Builder, left: Any, right: Any) -> Complex:
 
 
 @rules.on("div true_divide")
-def _div(b: Builder, left: Any, right: Any, *_: Any) -> Complex:
+def _div(b: Builder, left: Any, right: Any, *_: Any) -> Any:
     if isinstance(right, Complex):
         left, right = _mul(b, conjugate(b, right), left), _power(b, right)
     return _mul(b, left, b.call(aten.reciprocal.default, _as_operand(b, right)))
@@ -173,6 +160,19 @@ def _div(b: Builder, left: Any, right: Any, *_: Any) -> Complex:
 @rules.on("matmul mm bmm")
 def _matmul(b: Builder, left: Any, right: Any) -> Complex:
     return product(b, aten.matmul.default, left, right)
+
+
+rules["view_as_real"] = lambda b, z: z.pairs
+rules["view_as_complex"] = lambda b, x: Complex(x)
+rules["real"] = lambda b, z: part(b, z, 0)
+rules["imag"] = lambda b, z: part(b, z, 1)
+rules["complex"] = join
+rules["neg"] = lambda b, z: _mul(b, z, -1)
+rules["square"] = lambda b, z: _mul(b, z, z)
+rules["pow"] = lambda b, z, power: _mul(b, z, z) if power == 2 else NotImplemented
+rules["reciprocal"] = lambda b, z: _div(b, 1, z)
+rules["rsub"] = lambda b, left, right, alpha: _sub(b, right, left, alpha)
+rules["angle"] = lambda b, z: b.reshape(b.call(sound_operators.angle, z.pairs), z.shape)
 
 
 def real_rules() -> Rules:

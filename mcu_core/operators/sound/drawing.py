@@ -12,10 +12,16 @@ from mcu_core.ir.grids import Grid
 from mcu_core.ir.ops import sound
 from mcu_core.ir.ops.power import Power
 from mcu_core.ir.random.draw import Draw
-from mcu_core.operators.sound.curves import ending_fields
+from mcu_core.operators.sound.curves import Function, ending_fields
 
 # Every radix comes first, and later, in some of these.
 _SIZES = (16, 18, 24, 30, 32, 40, 50, 64, 72, 128, 256, 320, 400, 480, 512, 1024)
+_FUNCTIONS: tuple[Function, ...] = (
+    np.sqrt,
+    lambda power: np.log(power + 1e-9) / 4,
+    lambda power: power,
+    lambda power: 1 / (power + 0.1),
+)
 
 
 def _activation(draw: Draw, shape: Sequence[int]) -> Tensor:
@@ -40,9 +46,7 @@ def _ending(
         bank = (weights, draw.arrays.random(count) * draw.between(0, 1))
         root = np.sqrt if draw.one_in(2) else None
     y = _activation(draw, (*rows, count))
-    function = draw.pick(
-        (np.sqrt, lambda p: np.log(p + 1e-9) / 4, lambda p: p, lambda p: 1 / (p + 0.1))
-    )
+    function = draw.pick(_FUNCTIONS)
     grid = Grid(6 / y.limits[1], y.zero_point, y.dtype)
     return {"outputs": (y,), **ending_fields(1 / usual, largest, bank, root, function, grid)}
 

@@ -79,7 +79,7 @@ class _Fusion:
         is_square = name == "square" or (name == "mul" and same_values(b, *arguments))
         is_square |= name == "pow" and steps_of(b, node) == [Step("pow", 2)]
         is_dot = name == "matmul" and shape_of(node)[1:] == (1, 1)
-        if not is_square and not (is_dot and same_values(b, *arguments, transposed=True)):
+        if not is_square and not (is_dot and same_values(b, arguments[0], arguments[1], True)):
             return None
         x, gain = arguments[0], 1.0
         while scaled := as_even_gain(b, x):

@@ -72,7 +72,7 @@ def ending_constants(op: OfPowers) -> dict[str, Array]:
 
 
 def sum_of_squares(op: Power, index: int) -> list[str]:
-    x, size, hop, gain = (each[index] for each in (op.inputs, op.sizes, op.hops, op.gains))
+    x, size, hop, gain = op.inputs[index], op.sizes[index], op.hops[index], op.gains[index]
     value = f"const int32_t value = {centred(x, f'input{index}[k * {hop} + i]')};"
     fits = size * max(abs(limit - x.zero_point) for limit in x.limits) ** 2 < 2**32
     square = "(uint32_t)(value * value)" if fits else "(uint64_t)((int64_t)value * value)"

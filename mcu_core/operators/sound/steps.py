@@ -56,8 +56,8 @@ def steps_of(b: Decomposer, node: Node) -> list[Step] | None:
         return [Step("pow", -1.0), Step("mul", first)]
     if name in ("clamp", "clip") and isinstance(arguments[0], Node):
         if not any(isinstance(x, Node) for x in arguments[1:]):
-            ends = zip(("max", "min"), (second, others[0]), strict=True)
-            return [Step(action, end) for action, end in ends if end is not None]
+            given = {"max": second, "min": others[0]}
+            return [Step(action, end) for action, end in given.items() if end is not None]
     elif name in _WITH_A_NUMBER and (number := second if first is None else first) is not None:
         return [Step(_WITH_A_NUMBER[name], number)]
     return None

@@ -65,4 +65,4 @@ def both_sides(b: Builder, spectra: Operand, size: int) -> Any:
 
 def forward_gain(norm: str | None, size: int) -> float:
     """The factor of a forward transform under torch's `norm`. An inverse divides by it."""
-    return {"forward": 1 / size, "ortho": size**-0.5}.get(norm or "backward", 1.0)
+    return {"forward": 1 / size, "ortho": 1 / math.sqrt(size)}.get(norm or "backward", 1.0)

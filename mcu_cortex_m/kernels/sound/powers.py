@@ -64,11 +64,11 @@ def apply_curve(curve: Curve, count: int, output: Tensor | None) -> Assembly:
 def band_table(bands: Bands) -> Array:
     """For each band: its first byte, its number of vectors, and weights that fill those."""
     value_bytes = 8 if bands.root is None else 4
-    parts = []
+    table: list[int] = []
     for start, weights in bands.each():
         vectors = max(-(-len(weights) // 4), 1)
-        parts += [[start * value_bytes, vectors], weights, [0] * (4 * vectors - len(weights))]
-    return np.concatenate(parts).astype(np.uint16)
+        table += [start * value_bytes, vectors, *weights, *[0] * (4 * vectors - len(weights))]
+    return np.array(table, np.uint16)
 
 
 def sum_bands(bands: Bands) -> Assembly:
