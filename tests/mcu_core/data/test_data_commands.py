@@ -51,7 +51,7 @@ def test_a_subset_calibrates_and_its_preprocessing_is_recorded(cli):
     build = mcu.load("out")
     recorded, named = (mcu.Dataset.open("data", build.inputs, x) for x in (None, "imagenet"))
     np.testing.assert_array_equal(next(iter(recorded)).inputs, next(iter(named)).inputs)
-    assert "--preprocess" not in cli("evaluate out --data data --simulator reference")
+    assert "--preprocess" not in cli("run out --inputs data --simulator reference")
 
 
 def test_sounds_give_the_example_and_their_rate_is_recorded(cli):
