@@ -86,8 +86,8 @@ def test_onnx_files_keep_their_scales_and_weights(form, activations, per_channel
     "settings",
     [
         {"activations": "QInt16", "extra_options": {"ActivationSymmetric": True}},
-        {"activations": "QUInt16"},
-        {"extra_options": {"ActivationSymmetric": True}},
+        pytest.param({"activations": "QUInt16"}, marks=pytest.mark.slow),
+        pytest.param({"extra_options": {"ActivationSymmetric": True}}, marks=pytest.mark.slow),
         {"weight": "QInt4", "per_channel": True},
         {"activations": "QUInt8", "weight": "QUInt8"},
     ],

@@ -7,14 +7,13 @@ from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
-from onnx.defs import OpSchema
 from torch import Tensor
 from torch.fx import Node
 
 from mcu_core.base import limits
 from mcu_core.base.errors import McuError, ModelError
 from mcu_core.base.origin import Origin
-from mcu_core.frontend.eager import first_line
+from mcu_core.frontend.blame import first_line
 from mcu_core.frontend.importers.onnx import schemas
 from mcu_core.frontend.importers.onnx.call import (
     BoundedBuilder,
@@ -199,7 +198,6 @@ class GraphConverter:
         schema = schemas.checked_schema(node, given, scope.opsets)
         attributes = schemas.default_attributes(schema) | given
         if converter is None:
-            assert isinstance(schema, OpSchema)
             inputs = [self._plain(x) for x in inputs]
             function = schemas.definition(schema, node, attributes, inputs)
             return self._inline(function, inputs, attributes, _label(node, scope), scope)

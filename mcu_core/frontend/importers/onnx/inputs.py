@@ -179,7 +179,9 @@ def _open_shapes(
     first: _Declared, declared: Sequence[_Declared], request: ImportRequest
 ) -> ModelError:
     shapes = {
-        each.name: each.sizes and [None if isinstance(size, str) else size for size in each.sizes]
+        each.name: None
+        if each.sizes is None
+        else [x if isinstance(x, int) else None for x in each.sizes]
         for each in declared
         if each.name not in (*request.state, *request.constants)
     }

@@ -54,7 +54,7 @@ def checked_schema(
     schema = onnx.defs.get_schema(node.op_type, opsets[domain], domain)
     declared = schema.attributes
     for name, attribute in attributes.items():
-        if name not in declared or int(declared[name].type) != attribute.type:
+        if name not in declared or declared[name].type.value != attribute.type:
             raise ValueError(f"the attribute {name!r} is unknown, or has the wrong type")
     for name, entry in declared.items():
         if entry.required and name not in attributes:
@@ -70,21 +70,25 @@ def default_attributes(schema: OpSchema | None) -> dict[str, AttributeProto]:
 
 
 def definition(
-    schema: OpSchema,
+    schema: Any,
     node: NodeProto,
     attributes: Mapping[str, AttributeProto],
     inputs: Sequence[Any],
 ) -> FunctionProto:
     """The operator in terms of others. That may depend on its attributes and input types."""
     if schema.has_function:
-        return schema.function_body
+        function: FunctionProto = schema.function_body
+        return function
     resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
     for name, attribute in attributes.items():
         resolved.attribute.append(attribute)
         resolved.attribute[-1].name = name
     types = [_type_of(value).SerializeToString() for value in inputs]
-    body = schema.get_context_dependent_function(resolved.SerializeToString(), types)  # type: ignore[attr-defined]
-    return FunctionProto.FromString(body)
+    function = FunctionProto()
+    function.ParseFromString(
+        schema.get_context_dependent_function(resolved.SerializeToString(), types)
+    )
+    return function
 
 
 def _type_of(value: Any) -> TypeProto:

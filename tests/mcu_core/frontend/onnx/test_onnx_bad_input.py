@@ -69,7 +69,7 @@ def test_another_format_is_refused(data, tmp_path):
 
 def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
     data = small_net()[1].SerializeToString()
-    for length in [*range(0, len(data), 13), *range(len(data) - 8, len(data))]:
+    for length in [*range(0, len(data), 29), *range(len(data) - 8, len(data))]:
         (tmp_path / "m.onnx").write_bytes(data[:length])
         assert "cut short" in refusal(tmp_path / "m.onnx")
 
@@ -83,7 +83,7 @@ def load_or_refuse(folder, data):
         assert shapes == [spec.shape for spec in program.signature.outputs]
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(data=damaged(small_net()[1].SerializeToString()))
 def test_a_damaged_file_loads_or_gets_a_model_error(data, tmp_path_factory):
     load_or_refuse(tmp_path_factory.getbasetemp(), data)

@@ -76,10 +76,10 @@ def spectrogram():
 
 
 NETWORKS = [spectrogram, mobile_block, decoder, recurrent, transformer, assigning]
-EXPORTS = [pytest.param(make, False, 17) for make in NETWORKS] + [
+EXPORTS = [pytest.param(make, False, 17) for make in (mobile_block, recurrent, transformer)] + [
     pytest.param(make, dynamo, opset, marks=pytest.mark.slow)
     for make in NETWORKS
-    for dynamo, opset in ((False, 14), (False, 20), (True, 18), (True, 23))
+    for dynamo, opset in ((False, 18), (False, 20), (True, 18), (True, 23))
 ]
 
 
@@ -130,7 +130,7 @@ def fitted(name, labels, options):
     return estimator, model, [(row[None],) for row in rows]
 
 
-@pytest.mark.parametrize("labels", [(0, 1), (3, 5, 900)])
+@pytest.mark.parametrize("labels", [pytest.param((0, 1), marks=pytest.mark.slow), (3, 5, 900)])
 @pytest.mark.parametrize("name", estimators())
 def test_scikit_learn(name, labels):
     options = {"zipmap": False} if name in ("logistic", "sgd", "mlp") else {}

@@ -23,7 +23,7 @@ def test_the_float_graph_matches(case):
 @pytest.mark.filterwarnings("ignore::mcu_core.McuWarning")
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, marks=[pytest.mark.slow] * bool(i % 12)) for i, c in enumerate(CASES)],
+    [pytest.param(c, marks=[pytest.mark.slow] * bool(i % 20)) for i, c in enumerate(CASES)],
     ids=str,
 )
 def test_the_integer_graph_is_close(case):

@@ -68,7 +68,7 @@ def _eye(call: Call, x: Operand) -> Tensor:
 
 @converters.on("NonZero", only_constants=True)
 def _nonzero(call: Call, x: Tensor) -> Tensor:
-    return torch.atleast_1d(x).nonzero().T
+    return (x if x.dim() else x[None]).nonzero().T
 
 
 @converters.on("MelWeightMatrix", only_constants=True)

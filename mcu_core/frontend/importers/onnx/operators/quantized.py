@@ -61,7 +61,7 @@ def _parameters(call: Call, x: Any, scale: Any, zero_point: Any, axis: int) -> l
     return shaped
 
 
-def _real(call: Call, x: Any, scale: Any, zero_point: Any = None, axis: int = 0) -> Any:
+def _real(call: Call, x: Any, scale: Any, zero_point: Any = None, *, axis: int = 0) -> Any:
     """The real values that an integer tensor stands for."""
     b = call.b
     scales, zeros = _parameters(call, x, scale, zero_point, axis)
@@ -77,7 +77,7 @@ def _real(call: Call, x: Any, scale: Any, zero_point: Any = None, axis: int = 0)
 
 
 def _element_type(dtype: torch.dtype) -> int:
-    return TensorProto.DataType.Value(str(dtype).removeprefix("torch.").upper())
+    return int(TensorProto.DataType.Value(str(dtype).removeprefix("torch.").upper()))
 
 
 def _quantized(
@@ -111,7 +111,7 @@ def _quantize(call: Call, x: Operand, scale: Operand, zero_point: Any = None) ->
 @converters.on("DequantizeLinear", reads_quantized=True)
 @converters.on("DequantizeLinear", _MICROSOFT, reads_quantized=True)
 def _dequantize(call: Call, x: Any, scale: Operand, zero_point: Any = None) -> Any:
-    return _real(call, x, scale, zero_point, call.get("axis", 1))
+    return _real(call, x, scale, zero_point, axis=call.get("axis", 1))
 
 
 def _result(call: Call, real: Operand, like: Any, scale: Operand, zero_point: Any = None) -> Any:
@@ -195,7 +195,7 @@ def _quantize_dynamically(call: Call, x: Operand) -> Any:
 
 
 def _centred(call: Call, x: Any, zero_point: Any, axis: int) -> Any:
-    return _real(call, x, torch.tensor(1.0), zero_point, axis)
+    return _real(call, x, torch.tensor(1.0), zero_point, axis=axis)
 
 
 @converters.on("MatMulInteger", reads_quantized=True)

@@ -60,11 +60,13 @@ def _suppress(call: Call, boxes: Operand, scores: Operand, *given: Any) -> Any:
         raise ValueError("its boxes do not fit its scores, or its overlap is outside 0 to 1")
     if most < 1:
         raise UnsupportedNodeError("max_output_boxes_per_class is 0, so it selects nothing")
-    most = min(most, count)
+    most = min(int(most), count)
     require_small([batch, classes, most, 3])
     settings = (most, overlap, threshold, bool(call["center_point_box"]))
     examples = [torch.zeros(shape_of(x)) for x in (boxes, scores)]
-    traced = upstream.trace(lambda *tensors: selected_indices(*tensors, *settings), examples)
+    traced = upstream.trace(
+        lambda corners, ratings: selected_indices(corners, ratings, *settings), examples
+    )
     (rows,) = b.replay(traced.graph, [boxes, scores], lambda *node: emit_clean(b, *node))
     if isinstance(rows, Node):
         rows.meta[_PADDED] = True

@@ -184,9 +184,10 @@ def _layer(call: Call, kind: str, x: Operand, *given: Any) -> tuple[Any, ...]:
     b = call.b
     inward, recurrent, biases, lengths, hidden, cell, peepholes = (*given, *[None] * 5)[:7]
     directions = _directions(call, kind, (inward, recurrent, biases, peepholes))
-    initial = [hidden, cell] if kind == "LSTM" else [hidden]
+    initial: list[Any] = [hidden, cell] if kind == "LSTM" else [hidden]
     if call["layout"]:
-        x, *initial = (None if y is None else b.permute(y, (1, 0, 2)) for y in (x, *initial))
+        x = b.permute(x, (1, 0, 2))
+        initial = [None if state is None else b.permute(state, (1, 0, 2)) for state in initial]
     steps, batch, width = shape_of(x)
     shape = (len(directions), batch, directions[0].recurrent.shape[1])
     require_small([steps, batch, len(directions[0].recurrent)])

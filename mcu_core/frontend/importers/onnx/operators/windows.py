@@ -60,7 +60,7 @@ def declared_windows(call: Call, lengths: Sequence[int], sizes: Sequence[int]) -
     if call["auto_pad"] == "VALID":
         pads = [0] * 2 * rank
     columns = zip(lengths, sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [Window(*column, ceil_mode=bool(call["ceil_mode"])) for column in columns]
+    return [replace(Window(*column), ceil_mode=bool(call["ceil_mode"])) for column in columns]
 
 
 def sliding_windows(call: Call, shape: Sequence[int], sizes: Sequence[int]) -> list[Window]:
