@@ -20,6 +20,20 @@ from mcu_ethos_u.vela import Vela
 if TYPE_CHECKING:
     from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 
+# The conformance cases that hold layers which the NPU does not run.
+_HOST_CASES = {
+    "An embedding's table lookup runs": ("operator.embedding", "network.embedding_tokens"),
+    "FFTs run": ("operator.*stft", "operator.*rfft", "operator.log_mel", "operator.mfcc"),
+    "atan2 runs": ("operator.phase",),
+    "Counters and computed indices run": (
+        *("control.integer_arithmetic", "control.counter", "control.mask_from_position"),
+        *("control.ring_buffer", "control.attention_cache", "control.scatter", "control.gather"),
+        *("control.negative_indices", "control.index_two_axes"),
+    ),
+    "Ranking runs": ("control.topk*", "control.*sort*", "control.nms*"),
+    "Branches are decided": ("control.cond*",),
+}
+
 
 class EthosUBackend(IntegerBackend):
     name = "ethos-u"
@@ -28,10 +42,7 @@ class EthosUBackend(IntegerBackend):
     simulators = ("npu", "tosa", "qemu", "reference")
     graph_passes = PASSES
     expected_failures = MappingProxyType(
-        dict.fromkeys(
-            ("operator.embedding", "network.embedding_tokens"),
-            "The table lookup of an embedding runs on the host core.",
-        )
+        {case: f"{what} on the host core" for what, cases in _HOST_CASES.items() for case in cases}
     )
 
     def supports(self, target: Target) -> bool:

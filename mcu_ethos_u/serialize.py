@@ -7,6 +7,7 @@ from mcu_core import ir
 from mcu_core.base.errors import ModelError
 from mcu_core.codegen.plan.schedule import CACHE_LINE
 from mcu_core.codegen.serialize import serialize_c
+from mcu_core.ir.analysis.branches import guards
 from mcu_core.ir.storage import graph_artifact
 from mcu_core.model.artifacts import Artifact, Fallback
 from mcu_core.stages.context import Context
@@ -31,7 +32,10 @@ def serialize(graph: ir.Graph, context: Context) -> list[Artifact]:
         vela, placement, bundle = _within_budgets(graph, context)
         shipped = [*_pte_if_possible(placement, vela, context), bundle]
     jobs, tosa = job_artifacts(placement.jobs, vela)
-    system = {"npu": jobs.details["npu"] | {"host_core": context.options.host_core}}
+    system = {
+        "npu": jobs.details["npu"]
+        | {"host_core": context.options.host_core, "has_branches": bool(guards(graph))}
+    }
     shipped = [replace(each, details={**each.details, **system}) for each in shipped]
     fallbacks = (
         Fallback(shipped[0].kind, _name(op), reason, op.origin.line)

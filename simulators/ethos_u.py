@@ -89,6 +89,8 @@ def estimated_profile(system: System, base: Profile, memory_note: str) -> Profil
         )
     cycles = sum(partition["cycles"] for partition in partitions) if partitions else None
     notes = [*npu_notes(system), memory_note]
+    if system.get("has_branches"):
+        notes.append("Cycles are summed over all branches. The qemu simulator gives the costliest.")
     if on_cpu := sorted({layer.operator for layer in layers if layer.kernel == "CPU"}):
         notes.append(
             f"Cycles and time do not count the CPU operators: {', '.join(on_cpu)}. "

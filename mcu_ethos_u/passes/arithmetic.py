@@ -11,7 +11,7 @@ from mcu_core.stages.context import Context
 from mcu_ethos_u.passes.layers import Layers, even_table, grid_of
 from mcu_ethos_u.passes.rewrite import Rewrite
 from mcu_ethos_u.targets import is_u85
-from mcu_ethos_u.tosa.adding import single_operation
+from mcu_ethos_u.tosa.adding import FIXED_FACTORS, single_operation
 
 _MOST_PRODUCTS_AT_ONCE = 2**14
 
@@ -55,7 +55,7 @@ class SplitPrelus(Rewrite):
 
 @dataclass(frozen=True)
 class RoundElementwise(Rewrite):
-    """Moves constants by up to one int16 step, where that gives an operator a fast NPU form."""
+    """Rounds the constants of int16 operators, where that gives them a fast form on the NPU."""
 
     name = "round-elementwise"
     exact = False
@@ -66,14 +66,7 @@ class RoundElementwise(Rewrite):
             if (np.diff(op.table.astype(np.int64)) % 2).any():
                 return new.variant(op.input, op.input.shape, table=even_table(op.table))
         elif isinstance(op, ir.Add) and single_operation(op) is None:
-            rescales = (*op.input_rescales, op.rescale)
-            factors = [x.factor[0] * 2**op.left_shift * op.rescale.factor[0] for x in rescales[:2]]
-            is_plain = (
-                max(factors) > 0 and all(factors) and not any(x.per_channel for x in rescales)
-            )
-            if is_plain:
-                gains = [f * grid.scale / x.scale for f, x in zip(factors, op.inputs, strict=True)]
-                return new.add(op.inputs[0], op.inputs[1], grid, gains, clamp=op.clamp)
+            return _with_whole_factors(op, new)
         elif isinstance(op, ir.Prelu) and "int16" in (op.input.dtype, op.output.dtype):
             x = op.input
             sides = []
@@ -86,6 +79,27 @@ class RoundElementwise(Rewrite):
                 sides.append(new.mul(half, new.real_constant(gains), grid))
             return new.add(sides[0], sides[1], grid, clamp=op.clamp)
         return None
+
+
+def _with_whole_factors(op: ir.Add, new: Layers) -> ir.Tensor | None:
+    """None if that could cost the output more than two steps of int16, as beside a mask."""
+    if any(x.per_channel for x in (*op.input_rescales, op.rescale)):
+        return None
+    # Steps of the output for one step of each input.
+    factors = (
+        np.array([x.factor[0] for x in op.input_rescales]) * 2**op.left_shift * op.rescale.factor[0]
+    )
+    spans = np.abs(factors) * [2**15 if x.dtype == "int16" else 2**8 for x in op.inputs]
+    is_narrow = all(x.dtype == "int8" for x in op.inputs)
+    error = spans.max() / (2 * FIXED_FACTORS["int8" if is_narrow else "int16"])
+    if (
+        factors.max() <= 0
+        or not factors.all()
+        or error > (2 if op.output.dtype == "int16" else 0.05)
+    ):
+        return None
+    gains = factors * op.output.scale / [x.scale for x in op.inputs]
+    return new.add(op.inputs[0], op.inputs[1], grid_of(op.output), gains.tolist(), clamp=op.clamp)
 
 
 @dataclass(frozen=True)

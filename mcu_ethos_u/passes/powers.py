@@ -55,7 +55,8 @@ class ExpandPowers(Rewrite):
             top /= 2
         zoom = min(_LARGEST_ZOOM, 2 ** ((2 * _MOST_SQUARES // sum(op.sizes)).bit_length() - 1))
         ends = [top]
-        while ends[-1] > _SEGMENTS and not _fits_one_table(steps, ends[-1], grid):
+        finest_unit = max(min(op.gains) >> op.shift, 1)
+        while ends[-1] > _SEGMENTS * finest_unit and not _fits_one_table(steps, ends[-1], grid):
             ends.append(ends[-1] / zoom)
 
         values = steps(np.linspace(0, top, 4096))
@@ -88,6 +89,10 @@ def _powers(op: Power, new: Layers, top: float) -> ir.Tensor:
     for x, size, hop, gain in zip(op.inputs, op.sizes, op.hops, op.gains, strict=True):
         unit = Grid((gain / 2**op.shift) ** 0.5 or 1e-9, x.zero_point, x.dtype)
         x = new.reshape(x, *x.shape, grid=unit)
+        # Values whose squares saturate are cut off first, which keeps the products within 32 bits.
+        finest = top**0.5 / 2**15
+        while x.scale / finest * x.reach > 2**22:
+            x = new.requantize(x, Grid(max(finest, x.scale / 2**13), 0, "int16"))
         squares = new.mul(x, x, grid)
         if size == hop == 1:
             totals.append(squares)

@@ -5,7 +5,7 @@ at other bits. So either the scaling must leave nothing to round, or all pairs o
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -59,7 +59,8 @@ def _search(op: ir.Add) -> AddScaling | None:
         return None
     steps = np.arange(-128, 128)
     expected = op.compute(steps[:, None], steps[None, :])
-    candidates = _candidates(factors, op.rescale)
+    # An int16 result shows almost every change, so that no other multiplier would do.
+    candidates = islice(_candidates(factors, op.rescale), 1 if op.output.dtype == "int16" else None)
     return next((x for x in candidates if _agrees_on_all_pairs(op, x, expected)), None)
 
 

@@ -16,6 +16,8 @@ class AttachedNpu:
 
     def __init__(self, system: Mapping[str, Any]) -> None:
         self.system = system
+        # By layer, whether the last traced inference called the NPU. A branch may skip a job.
+        self.ran: dict[str, bool] = {}
         self._machines: dict[tuple[Blob, int], Machine] = {}
 
     def run(self, payload: bytes, weights: bytes, scratch: bytes, fast_bytes: int) -> bytes:
@@ -36,8 +38,11 @@ class AttachedNpu:
         layers: list[LayerProfile] = []
         on_host = [layer for layer in profile.layers if layer.name not in jobs]
         for layer in profile.layers:
-            layers += npu_layers(jobs[layer.name]) if layer.name in jobs else [layer]
-        npu_cycles = sum(job["cycles"] for job in jobs.values())
+            if layer.name not in jobs:
+                layers.append(layer)
+            elif self.ran.get(layer.name, True):
+                layers += npu_layers(jobs[layer.name])
+        npu_cycles = sum(job["cycles"] for name, job in jobs.items() if self.ran.get(name, True))
         host_cycles = sum(layer.estimated_cycles or 0 for layer in on_host)
         notes = [*npu_notes(self.system), "The NPU's driver is not counted."]
         if profile.estimated_cycles is not None:

@@ -92,7 +92,7 @@ class Firmware:
         return self._process.receive(self._bundle.layout.state_bytes)
 
     def invoke(self, request: Request) -> Result:
-        result, self.next_layer = Result(), 0
+        result, self.next_layer, ran_job = Result(), 0, False
         self._process.allow(self._timeout)
         self._send(_Command.INVOKE, request.flags, request.poison)
         self._process.send(request.state + request.inputs)
@@ -100,12 +100,14 @@ class Firmware:
             kind, small, large = self._reply(_Reply.LAYER, _Reply.DONE, _Reply.NPU_JOB)
             if kind == _Reply.NPU_JOB:
                 self._run_npu_job(small)
+                ran_job = True
                 continue
             if kind == _Reply.DONE:
                 break
             if small != self.next_layer or small >= len(self._bundle.layout.layers):
                 raise Stopped(f"reported layer {small} out of turn")
             result.layer_instructions.append(max(large, 0))
+            self._bundle.npu.ran[self._bundle.layout.layers[small].name], ran_job = ran_job, False
             if request.capture:
                 self._capture(result)
             self.next_layer += 1

@@ -164,3 +164,5 @@ def test_only_the_branch_that_is_taken_calls_the_npu(qemu):
     build = pipeline(model, (1, 8)).build
     assert len(partitions(build)) == 3
     assert_same_bytes(build, [(torch.full((1, 8), x),) for x in (-0.5, 0.5)])
+    profile = build.profile("qemu", {"cycles": False})
+    assert profile.estimated_cycles < sum(job["cycles"] for job in partitions(build))

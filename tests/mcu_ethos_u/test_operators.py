@@ -8,6 +8,7 @@ import pytest
 from mcu_core import ir
 from mcu_core.compiler.configuration import configure
 from mcu_core.compiler.graph_passes import run_passes
+from mcu_core.ir.ops.power import Curve, Power
 from mcu_core.pipeline import build_graph
 from mcu_core.testing.kernels import sample_operators
 from mcu_ethos_u import placement
@@ -129,6 +130,20 @@ def test_inexact_passes_stay_within_two_steps_of_int8(kind):
     ):
         step = 256 if wanted.dtype == "int16" else 1
         assert np.abs(found.astype(int) - wanted).max() <= 2 * step
+
+
+def test_a_magnitude_keeps_quiet_values_beside_loud_ones():
+    x, y, z = (ir.Tensor(name, (1, 256), "int16") for name in "xyz")
+    powers = np.concatenate(
+        [[0], np.outer(2.0 ** np.arange(31), 1 + np.arange(16) / 16).ravel(), [2**31]]
+    )
+    curve = Curve(np.rint(256 * np.sqrt(powers)).astype(np.int32), first=0, bits=4)
+    fields = {"sizes": (1, 1), "hops": (1, 1), "gains": (1, 1), "curve": curve}
+    graph = ir.Graph.of([Power(name="op", inputs=(x, y), outputs=(z,), **fields)], [x, y], [z])
+    changed = run_passes(graph, PASSES, configure(U55, None, "model", None)[1])
+    values = np.geomspace(1, 20_000, 256).round().astype(np.int16)
+    (found,) = ir.Interpreter(changed).run([values, -values])
+    np.testing.assert_allclose(found[0], values * 2**0.5, rtol=0.002, atol=3)
 
 
 def softmax_of(length, scale):
