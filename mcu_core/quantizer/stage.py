@@ -41,19 +41,13 @@ def quantize_program(
     program: FloatProgram, calibration: Calibration, context: Context
 ) -> QuantizedProgram:
     with isolated():
-        decomposed = program if program.learned_ranges else decompose(program)
-        return _Quantization(program, decomposed, calibration, context).run()
+        return _Quantization(program, calibration, context).run()
 
 
 class _Quantization:
-    def __init__(
-        self,
-        original: FloatProgram,
-        program: FloatProgram,
-        calibration: Calibration,
-        context: Context,
-    ) -> None:
-        self.original, self.program = original, program
+    def __init__(self, original: FloatProgram, calibration: Calibration, context: Context) -> None:
+        self.original = original
+        self.program = program = original if original.learned_ranges else decompose(original)
         self.calibration, self.context = calibration, context
         self.options: QuantizeOptions = context.options
         self.structure = Structure(program.module.graph)
