@@ -7,7 +7,7 @@ neighbours, such as scores beside boxes, are a part of their own.
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -56,14 +56,11 @@ class Judge:
             if index < len(outputs) or values.min() > 0.9 * MASKED
             for part in _parts(index, values.double())
         ]
+        self.factors = [1.0] * len(self._parts)
 
     def _results(self, run: Run) -> list[Tensor]:
         played = [batch.play(run, self._scores) for batch in self.batches]
         return [torch.cat(column).flatten(0, 1) for column in zip(*played, strict=True)]
-
-    def distance(self, run: Run) -> float:
-        """That of the worst part."""
-        return max(self.distances(run), default=0.0)
 
     def lenient(self) -> "Judge":
         """A judge that counts the differences between elements as variation too, in part."""
@@ -72,11 +69,11 @@ class Judge:
     def scaled(self, factors: Sequence[float]) -> "Judge":
         """A judge that multiplies each part's distance by a factor."""
         other = copy.copy(self)
-        pairs = zip(self._parts, factors, strict=True)
-        other._parts = [replace(part, by_element=part.by_element * x) for part, x in pairs]
+        other.factors = [old * new for old, new in zip(self.factors, factors, strict=True)]
         return other
 
-    def distances(self, run: Run) -> list[float]:
+    def measure(self, run: Run) -> list[float]:
+        """Each part's distance, before its factor."""
         results = self._results(run)
         errors = (
             (results[x.output] - self._wanted[x.output]) * x.by_sample * x.by_element
@@ -92,11 +89,11 @@ class Judge:
         results = [x.flatten(0, 1) for x in self.batches[batch].play(run, self._scores)]
         first = batch * len(self.batches[0]) * self.samples.length
         total = torch.zeros(())
-        for part in self._parts:
+        for part, factor in zip(self._parts, self.factors, strict=True):
             values = results[part.output]
             signs = torch.randint(2, values.shape, generator=random) * 2 - 1
             weights = part.by_sample[first : first + len(values)] * part.by_element
-            total = total + (values * signs * weights).sum()
+            total = total + factor * (values * signs * weights).sum()
         return total
 
 

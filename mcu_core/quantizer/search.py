@@ -96,20 +96,15 @@ def cheap_only(planner: Planner, choices: Choices) -> Choices:
 def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     """Gradients put the steps in order, and runs of the model show how many are needed."""
     planner, choices = draft.planner, draft.choices
-    floors = judge.distances(replace(draft, choices=all_wide(planner, choices, "")).simulation())
+    floors = replace(draft, choices=all_wide(planner, choices, "")).distances(judge)
     # A part that cannot reach the goal must not hide the loss of those that can.
     factors = [GOAL / max(GOAL, _NEAR_ENOUGH * floor) for floor in floors]
     judge, goal = judge.scaled(factors), GOAL
     costs = _ReadCosts(draft.exact, planner, choices).by_read(judge)
     steps = _in_order(_possible_steps(planner, choices), costs)
 
-    measured: dict[Hashable, float] = {}
-
     def distance(candidate: Choices) -> float:
-        key = (frozenset(candidate.wide), candidate.wide_readers, candidate.roomy)
-        if key not in measured:
-            measured[key] = judge.distance(replace(draft, choices=candidate).simulation())
-        return measured[key]
+        return replace(draft, choices=candidate).distance(judge)
 
     def after(count: int) -> float:
         return distance(_taking(choices, steps[:count]))

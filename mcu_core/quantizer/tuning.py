@@ -62,7 +62,7 @@ class Tuner:
             if judge := self._judge_that_objects():
                 self._widen(judge)
             self._progress(3)
-            if self.distance > FINE:
+            if self.distance > FINE and judge is not self._judge:
                 self._widen_cheaply()
         self._progress(_STAGES)
 
@@ -70,7 +70,7 @@ class Tuner:
         if self.distance > _RUINED:
             return self._judge
         lenient = self._judge.lenient()
-        if self.distance > FINE and lenient.distance(self.draft.simulation()) > FINE:
+        if self.distance > FINE and self.draft.distance(lenient) > FINE:
             return lenient
         return None
 
@@ -78,7 +78,7 @@ class Tuner:
         self._context.diagnostics.progress(_TASK, stage, _STAGES)
 
     def _distance(self, draft: Draft) -> float:
-        return self._judge.distance(draft.simulation())
+        return draft.distance(self._judge)
 
     def _keep_if_better(self, method: str, candidate: Draft) -> bool:
         distance = self._distance(candidate)
@@ -132,7 +132,7 @@ class Tuner:
             ("bias correction", False),
         ):
             weights = refiner.refined(draft.plan, nearest, compensate)
-            if self._keep_if_better(method, replace(draft, weights=weights)):
+            if self._keep_if_better(method, draft.with_weights(weights)):
                 return
 
     def _widen(self, judge: Judge) -> None:
@@ -155,7 +155,7 @@ class Tuner:
         draft = self.draft
         limited = replace(draft, choices=cheap_only(draft.planner, draft.choices))
         best = replace(draft, choices=all_wide(draft.planner, limited.choices, ""))
-        before, after = (self._judge.distances(each.simulation()) for each in (draft, best))
+        before, after = (each.distances(self._judge) for each in (draft, best))
         if any(old > max(FINE, new / _MUCH_BETTER) for old, new in zip(before, after, strict=True)):
             self._adopt(replace(draft, choices=widen_where_it_pays(limited, self._judge)))
 
@@ -179,4 +179,4 @@ class Tuner:
             weights = draft.weights
         elif len(chosen) < len(layers):
             weights = refiner.refined(draft.plan, nearest, True, chosen)
-        self.draft = replace(draft, weights=weights, four_bit_costs=costs)
+        self.draft = replace(draft.with_weights(weights), four_bit_costs=costs)
