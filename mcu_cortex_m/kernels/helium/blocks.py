@@ -96,7 +96,7 @@ def vector_loop(
         pointers = [pointer for pointer, _ in walk]
         for pointer in pointers:
             pointer.advance(0)
-        with fast_loop(asm, rounds), scheduled(asm, pointers, 3, looping=True) as new:
+        with fast_loop(asm, rounds), scheduled(asm, pointers, 8, looping=True) as new:
             for _ in range(_COPIES):
                 with asm.aside() as lines:
                     body()

@@ -38,8 +38,8 @@ from mcu_cortex_m.kernels.helium.vectors import (
 _RESIDUAL_TILE_BYTES = 256
 # A vector of a filter costs a multiply and most of a load; copying one costs a load and a store.
 _PRODUCT_COST, _COPY_COST = 1.7, 2
-# Each vector of a pixel beyond so many leaves a cycle in which only the multiplier is busy.
-_BUSY_VECTORS = 8
+# From so many vectors to a pixel, the multiplier alone limits the speed of a pair.
+_BUSY_VECTORS = 9
 # Sixteen times the sum of the 4-bit products of so many vectors fits int32.
 _MOST_NIBBLE_VECTORS = 2**13 - 1
 
@@ -99,8 +99,8 @@ class Convolution:
         if isinstance(op, WideWeighted):
             ending = WideEnding.of(op)
         else:
-            spare = (vectors - _BUSY_VECTORS) * self._pairs
-            ending = Int8Ending(op, compact=self._compact and not shared, spare_cycles=spare)
+            busy = self._pairs and vectors >= _BUSY_VECTORS
+            ending = Int8Ending(op, compact=self._compact and not shared, multiplier_is_busy=busy)
         loop = limits.loop if vectors > limits.straight else 0
         if ending.outgrows_int32:
             loop = min(2 * limits.loop, vectors)

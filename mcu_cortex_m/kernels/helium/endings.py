@@ -87,7 +87,7 @@ class Int8Ending(Ending):
     2**-shift. One unit more in that factor pushes halves away from zero.
     """
 
-    def __init__(self, op: Weighted, *, compact: bool, spare_cycles: int = 0) -> None:
+    def __init__(self, op: Weighted, *, compact: bool, multiplier_is_busy: bool = False) -> None:
         by = Requantization(op)
         self.zero_point, self.clamp = by.zero_point, by.clamp
         self.bias = folded_bias(op)
@@ -101,7 +101,7 @@ class Int8Ending(Ending):
             return shift_half_up(by.high_product(sums) * self._power, 31) + self.zero_point
 
         # The general form is longer, but leaves the multiplier free for dot products.
-        wanted = not compact and spare_cycles < (1 if rounds_up else 3)
+        wanted = not compact and not multiplier_is_busy
         self._short = wanted and bool(by.agrees(short_form).all())
 
     def table(self, channels: Sequence[int]) -> bytes:

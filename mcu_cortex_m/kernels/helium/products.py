@@ -50,7 +50,7 @@ def run_pairs(
         tiles.rewind(constants, with_last_ending=after_another)
         prepare()
         tiles.aim_second_input()
-        with tiles.block() as new:
+        with tiles.block(quick=not after_another) as new:
             tiles.load_kept(then)
             if after_another:
                 tiles.finish_and_multiply(new, widths[-1], widths[0], tiles.steps)
@@ -65,7 +65,7 @@ def run_pairs(
     asm.place(entry)
     _overlapped(tiles, lambda _: None, count_down)
     asm(f"bne {top}")
-    with tiles.block() as new:
+    with tiles.block(quick=True) as new:
         tiles.finish(new, widths[-1])
         skip_to_the_next_pair()
 
@@ -100,17 +100,17 @@ def _overlapped_at_the_start(tiles: Tiles, then: int) -> None:
     """For long filters. The first tile jumps into the loop, so most of its code is not repeated."""
     widths, entry = tiles.filters.tile_widths, tiles.asm.label()
     start, rest = tiles.steps[:OVERLAPPED_STEPS], tiles.steps[OVERLAPPED_STEPS:]
-    with tiles.block() as new:
+    with tiles.block(quick=True) as new:
         tiles.load_kept(then)
         tiles.multiply(new, start, LANES)
     with _repeat(tiles, widths.count(LANES), entry) as count_down:
         with tiles.block() as new:
             tiles.finish_and_multiply(new, LANES, LANES, start)
         tiles.asm.place(entry)
-        with tiles.block() as new:
+        with tiles.block(quick=True) as new:
             tiles.multiply(new, rest, LANES)
             tiles.asm(*count_down)
-    with tiles.block() as new:
+    with tiles.block(quick=True) as new:
         if widths[-1] < LANES:
             tiles.finish_and_multiply(new, LANES, widths[-1], tiles.steps)
         tiles.finish(new, widths[-1])

@@ -60,8 +60,9 @@ class Tiles:
         held = {pointer.register for pointer in self._pointers} | {self._spare}
         self.asm.release(*held, *self._kept.values(), *sum(self.totals, ()))
 
-    def block(self) -> AbstractContextManager[Temporaries]:
-        return scheduled(self.asm, self._pointers, self.filters.effort)
+    def block(self, *, quick: bool = False) -> AbstractContextManager[Temporaries]:
+        """A `quick` search will do for code that runs seldom, or that only multiplies."""
+        return scheduled(self.asm, self._pointers, 1 if quick else self.filters.effort)
 
     def rewind(self, address: object, *, with_last_ending: bool = False) -> None:
         """Starts the table again, from the address that is stored at `address`."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from mcu_cortex_m.kernels.scheduling.dependencies import Block, is_barrier
-from mcu_cortex_m.kernels.scheduling.search import good_orders
+from mcu_cortex_m.kernels.scheduling.search import best_order
 from mcu_cortex_m.timing import CoreTiming
 
 __all__ = ["schedule", "schedule_block"]
@@ -50,11 +50,14 @@ def schedule_block(
     """
     comments = [line for line in lines if _is_comment(line)]
     code = tuple(line.strip() for line in lines if not _is_comment(line))
-    ordered = _best_order(code, core, effort, read_only, pool, looping)
-    return comments + [f"    {line}" for line in ordered]
+    # Offsets from the read-only registers affect no order, so similar layers share one search.
+    offset = re.compile(rf"(\[(?:{'|'.join(read_only)})), #-?\d+\]") if pool and read_only else None
+    general = tuple(offset.sub(r"\1]", line) for line in code) if offset else code
+    block, order = _best_order(general, core, effort, read_only, pool, looping)
+    return comments + [f"    {line}" for line in block.text(order, code)]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _best_order(
     code: tuple[str, ...],
     core: CoreTiming,
@@ -62,11 +65,9 @@ def _best_order(
     read_only: tuple[str, ...],
     pool: tuple[str, ...],
     looping: bool,
-) -> list[str]:
+) -> tuple[Block, Sequence[int]]:
     block = Block(code, read_only, pool)
-    # The order given comes first, so that it stays unless another is faster.
-    orders = [range(len(block.nodes)), *good_orders(block, core, effort)]
-    return min(map(block.text, orders), key=lambda text: core.cycles(text, looping=looping))
+    return block, best_order(block, core, effort, looping)
 
 
 def _is_comment(line: str) -> bool:

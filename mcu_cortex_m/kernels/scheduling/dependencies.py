@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from mcu_cortex_m.timing.instructions import Instruction, parse
 from mcu_cortex_m.timing.mnemonics import Kind
@@ -65,11 +66,12 @@ class Block:
     def live_after(self, index: int, done: int, live: int) -> int | None:
         """How many temporaries are in use once this node has run too. None if too many were."""
         node, waiting = self.nodes[index], ~(done | 1 << index)
-        ending = [name for name in node.names if not self._users[name] & waiting]
-        freed_first = sum(name not in node.defines for name in ending) if node.reuses else 0
-        if live + len(node.defines) - freed_first > len(self.pool):
-            return None
-        return live + len(node.defines) - len(ending)
+        live = peak = live + len(node.defines)
+        for name in node.names:
+            if not self._users[name] & waiting:
+                live -= 1
+                peak -= node.reuses and name not in node.defines
+        return live if peak <= len(self.pool) else None
 
     def can_finish(self, done: int, live: int) -> bool:
         """Whether the nodes that were passed over still find registers, in the order given."""
@@ -80,8 +82,12 @@ class Block:
             done, live = done | 1 << index, then
         return True
 
-    def text(self, order: Iterable[int]) -> list[str]:
-        """The lines in this order, with a register of the pool for each temporary."""
+    def text(self, order: Iterable[int], code: Sequence[str]) -> list[str]:
+        """The lines in this order, with a register of the pool for each temporary.
+
+        `code` is the block's own, or differs from it only in constants.
+        """
+        starts = [0, *accumulate(len(node.instructions) for node in self.nodes)]
         free, lines, waiting = list(self.pool), [], -1
         chosen: dict[str, str] = {}
         for index in order:
@@ -93,8 +99,10 @@ class Block:
                 raise RuntimeError(f"no register is left for '{node.instructions[0].text}'")
             chosen.update((name, free.pop(0)) for name in node.defines)
             free += [chosen[name] for name in ending if name not in early]
-            for instruction in node.instructions:
-                lines.append(_TEMPORARY.sub(lambda name: chosen[name[0]], instruction.text))
+            for line, instruction in enumerate(node.instructions, starts[index]):
+                registers = map(chosen.__getitem__, _TEMPORARY.findall(instruction.text))
+                first, *rest = _TEMPORARY.split(code[line])
+                lines.append(first + "".join(map(str.__add__, registers, rest)))
         return lines
 
     def _order_registers(self) -> None:

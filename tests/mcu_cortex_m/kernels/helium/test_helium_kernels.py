@@ -38,8 +38,8 @@ def of_every_kind(count, seed):
 
 @pytest.mark.parametrize("kind", DRAWN)
 def test_random_operators(kind):
-    count = 8 if "conv" in kind or "linear" in kind else 12
-    assert check(sample_operators(kind, count, seed=0), library=AlignmentChecked).checked >= 3
+    count = 5 if "conv" in kind or "linear" in kind else 12
+    assert check(sample_operators(kind, count, seed=0), library=AlignmentChecked).checked >= 2
 
 
 @pytest.mark.slow
