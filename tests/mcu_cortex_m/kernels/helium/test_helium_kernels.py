@@ -1,6 +1,7 @@
 """Every Helium kernel against the reference, on the emulated core."""
 
 import dataclasses
+import re
 import shutil
 import subprocess
 from itertools import product
@@ -18,6 +19,7 @@ from mcu_core.testing.kernels import Draw, sample_operators
 from mcu_cortex_m.kernels.helium import vectors
 from mcu_cortex_m.kernels.helium.generators import GENERATORS
 from mcu_cortex_m.kernels.helium.plugin import HeliumKernels
+from mcu_cortex_m.timing.instructions import parse
 from tests.support.firmware import build_of
 from tests.support.helium import AlignmentChecked, check
 
@@ -72,10 +74,11 @@ def test_both_assemblers_encode_vector_instructions_alike(tmp_path):
     """Some versions of the GNU assembler turn `vqshrn` into `vqrshrn`, for one."""
     context = KernelContext(registry().targets["cortex-m55"])
     kernels = filter(None, (HeliumKernels().select(op, context) for op in of_every_kind(2, seed=4)))
-    text = "".join(source for kernel in kernels for source in kernel.sources.values())
+    files = {name: source for kernel in kernels for name, source in kernel.sources.items()}
+    text = "".join(source for name, source in files.items() if name.endswith(".S"))
     lines = sorted({line for line in text.splitlines() if line.startswith("    v")})
-    # An instruction that `vpst` predicates cannot stand alone.
-    alone = [line for line in lines if not line.split()[0].startswith(("vpst", "vstrbt", "vstrht"))]
+    # A predicated instruction cannot stand alone, nor can what predicates it.
+    alone = [x for x in lines if not (parse(x).conditional or re.match(r" +vps?t", x))]
     (tmp_path / "all.s").write_text("\n".join([".syntax unified", ".thumb", *alone, ""]))
     code = []
     for compiler in (["arm-none-eabi-gcc"], ["clang", "--target=arm-none-eabi"]):
