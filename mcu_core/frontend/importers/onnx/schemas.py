@@ -52,7 +52,7 @@ def checked_schema(
     if domain not in opsets or not onnx.defs.has(node.op_type, opsets[domain], domain):
         raise ValueError("the file's opset has no such operator")
     schema = onnx.defs.get_schema(node.op_type, opsets[domain], domain)
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for name, attribute in attributes.items():
         if name not in declared or declared[name].type.value != attribute.type:
             raise ValueError(f"the attribute {name!r} is unknown, or has the wrong type")

@@ -112,7 +112,7 @@ def estimators():
             preprocessing.StandardScaler(), linear_model.LogisticRegression()
         ),
         "svc": svm.LinearSVC(),
-        "sgd": linear_model.SGDClassifier(loss="log_loss", alpha=0.01, random_state=0),
+        "sgd": linear_model.SGDClassifier(loss="log_loss", random_state=0),
         "ridge": make_pipeline(decomposition.PCA(3), linear_model.RidgeClassifier()),
         "mlp": make_pipeline(preprocessing.Normalizer(), neural_network.MLPClassifier(**mlp)),
         "mlp_regressor": neural_network.MLPRegressor(activation="tanh", **mlp),
