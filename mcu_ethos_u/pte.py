@@ -20,7 +20,8 @@ from mcu_ethos_u.job import NpuJob
 from mcu_ethos_u.vela import Vela
 
 # These give the reference's bytes, and none needs CMSIS-NN.
-_EMITTERS = portable.EMITTERS | integers.EMITTERS | {Power: emit_power}
+_EMITTERS = portable.EMITTERS | integers.EMITTERS
+_EMITTERS[Power] = emit_power
 
 
 def lacks_kernel(op: ir.Op) -> bool:

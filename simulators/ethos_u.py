@@ -171,7 +171,7 @@ class _GraphRunner(EthosURunner):
     def _steps(self, graph: ir.Graph, delegate: Delegate) -> tuple[ir.Op, ...]:
         """The saved graph has the operators of each job together."""
         tensors = {tensor.name: tensor for tensor in graph.tensors()}
-        jobs = {}
+        jobs: dict[str, ir.Op] = {}
         for index, partition in enumerate(self._system["partitions"]):
             inputs, outputs = (
                 tuple(tensors[x] for x in partition[k]) for k in ("inputs", "outputs")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -104,7 +105,7 @@ def _powers(op: Power, new: Layers, top: float) -> ir.Tensor:
             )
         else:
             image = new.reshape(squares, 1, -1, x.shape[-1], 1)
-            fields = {
+            fields: dict[str, Any] = {
                 "weights": np.ones((1, 1, size, 1), np.int8),
                 "bias": np.zeros(1, np.int64),
                 "rescale": ir.Rescale.of(1),

@@ -49,7 +49,7 @@ class AttachedNpu:
             notes.append(f"The NPU takes {npu_cycles:,} cycles, and the host core {host_cycles:,}.")
         elif any(layer.kernel != "alias" for layer in on_host):
             notes.append("Cycles and time do not count the layers on the host core.")
-        npu_mhz = self.system["clock_mhz"] or profile.clock_mhz
+        npu_mhz: float = self.system["clock_mhz"] or profile.clock_mhz or 0
         host_mhz = profile.clock_mhz or npu_mhz
         if host_cycles and host_mhz != npu_mhz:
             notes.append(f"The time assumes {host_mhz:g} MHz for the host core.")
@@ -61,7 +61,7 @@ class AttachedNpu:
             instructions=sum(layer.instructions or 0 for layer in on_host) if counted else None,
             estimated_cycles=npu_cycles + host_cycles,
             estimated_milliseconds=milliseconds,
-            clock_mhz=npu_mhz,
+            clock_mhz=npu_mhz or None,
             npu_bytes=largest(self.system, "fast_scratch_bytes") + constants,
             estimated_sram_bytes=largest(self.system, "sram_bytes") + constants,
             layers=tuple(layers),

@@ -7,7 +7,7 @@ import sys
 import time
 
 from tests.support import mlperf
-from tests.support.ethos_u import TFLITE, partitions
+from tests.support.ethos_u import FOUR_BIT_CYCLES, TFLITE, U55, partitions
 
 
 def main(channels_last):
@@ -23,6 +23,10 @@ def main(channels_last):
             figures = (f"{x:,}" for x in (ours["cycles"], cycles, ours["sram_bytes"], sram))
             print(f"| {target} | {name} | {' | '.join(figures)} | {seconds:.1f} |", flush=True)
             worse |= ours["cycles"] > 1.05 * cycles or ours["sram_bytes"] > 1.05 * sram
+    for name, most in FOUR_BIT_CYCLES.items():
+        (ours,) = partitions(mlperf.compile_model(name, U55, weight_bits=4))
+        print(f"{name} with weight_bits=4 on {U55}: {ours['cycles']:,} cycles")
+        worse |= ours["cycles"] > most
     return int(worse and channels_last)
 
 

@@ -8,6 +8,7 @@ import mcu_core as mcu
 from mcu_core.testing.models import CASES, STATEFUL, Input, samples
 from tests.support import mlperf
 from tests.support.ethos_u import (
+    FOUR_BIT_CYCLES,
     TFLITE,
     U55,
     U65,
@@ -48,6 +49,12 @@ def test_mlperf_tiny_costs_what_its_tflite_file_does(name, target):
     assert not build.fallbacks
     assert build.profile("tosa").estimated_cycles <= 1.05 * cycles
     assert partition["sram_bytes"] <= 1.05 * sram
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "most"), FOUR_BIT_CYCLES.items())
+def test_four_bit_weights_save_cycles(name, most):
+    assert mlperf.compile_model(name, U55, weight_bits=4).profile().estimated_cycles <= most
 
 
 @pytest.mark.parametrize(("name", "target"), matrix(["ds_cnn", "resnet8"], TFLITE))

@@ -31,6 +31,8 @@ TFLITE = {
         "autoencoder": (22_200, 768),
     },
 }
+# The most that the U55-128 may take with 4-bit weights.
+FOUR_BIT_CYCLES = {"resnet8": 190_000, "autoencoder": 135_000}
 
 
 def pipeline(model, *inputs, target=U55, count=32, **options):
