@@ -34,6 +34,7 @@ from mcu_core.quantizer.weights import ACCUMULATOR_LIMIT, nearest_steps
 
 # Limits on the inputs that show how a layer's inputs are correlated.
 _FEWEST_ROWS, _ROWS_PER_INPUT, _MOST_VALUES = 16, 12, 1 << 22
+_FOUR_BIT_EFFORT = 4  # times as many, since far more is at stake
 
 
 def channel_means(layer: Node, result: Tensor) -> Tensor:
@@ -113,7 +114,8 @@ class _Fitting(Simulation):
     def _rounded_again(self, layer: Node, nearest: Rounded, given: Tensor) -> Rounded:
         exact = self._owner.exact.constants[parameters_of(layer)[0][0]].numpy()
         rows = exact.reshape(groups_of(layer), -1, exact[0].size)
-        inputs = None if layer in self._owner.shared else _input_rows(layer, given)
+        effort = _FOUR_BIT_EFFORT if layer in self._four_bit else 1
+        inputs = None if layer in self._owner.shared else _input_rows(layer, given, effort)
         bits, scales = 8, nearest.scales
         if layer in self._four_bit:
             power = np.ones_like(rows[:, 0]) if inputs is None else np.square(inputs).mean(1)
@@ -142,7 +144,7 @@ def _mean_error(errors: Tensor) -> Tensor:
     return (mean * (1 - chance / mean.square()).clamp(min=0)).nan_to_num(0, 0, 0)
 
 
-def _input_rows(layer: Node, given: Tensor) -> Array | None:
+def _input_rows(layer: Node, given: Tensor, effort: int) -> Array | None:
     """A draw of the inputs that the weights meet, as [groups, samples, inputs], without the mean.
 
     The mean is left to the bias. None stands for too few samples to learn from.
@@ -159,7 +161,9 @@ def _input_rows(layer: Node, given: Tensor) -> Array | None:
         windows = windows[..., :: dilation[0], :: dilation[1]].movedim(1, 3)
     places, width = windows.shape[:3], windows[0, 0, 0].numel()
     wanted = min(max(_ROWS_PER_INPUT * width // groups_of(layer), 1024), _MOST_VALUES // width)
-    chosen = np.random.default_rng(0).choice(places.numel(), min(wanted, places.numel()), False)
+    chosen = np.random.default_rng(0).choice(
+        places.numel(), min(effort * wanted, places.numel()), False
+    )
     if len(chosen) < _FEWEST_ROWS:
         return None
     rows = windows[tuple(map(torch.from_numpy, np.unravel_index(chosen, places)))].flatten(1)
