@@ -83,7 +83,7 @@ def unrounded(build: Build, sample: Sequence[Array]) -> Unrounded:
 
 def _fold(result: Unrounded, node: Node) -> None:
     module, arguments = result.program.module, arguments_of(node)
-    values = [constant_of(x) if isinstance(x, Node) else x for x in node.args]
+    values: list[Any] = [constant_of(x) if isinstance(x, Node) else x for x in node.args]
     assert callable(node.target)
     module.register_buffer(f"folded_{node.name}", node.target(*values, **node.kwargs))
     with module.graph.inserting_before(node):

@@ -53,7 +53,7 @@ class Names:
         known = {x: self.aliases(x) for x in structure.stored if x.op != "get_attr"}
         for name, node in self.outputs.items():
             known.get(structure.before_moves(node), set()).add(name)
-        chosen = {}
+        chosen: dict[Node, str] = {}
         for pattern, precision in by_pattern.items():
             found = [
                 node

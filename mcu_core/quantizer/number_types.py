@@ -37,7 +37,7 @@ def can_read_wide(structure: Structure, reader: Node, source: Node) -> bool:
     if kind in ("sum", "mean", "avg_pool2d"):
         return math.prod(shape_of(source)) <= _LONGEST_WIDE_SUM * math.prod(shape_of(layer))
     if kind == "softmax":
-        return shape_of(source)[arguments_of(layer)[1]] <= _LONGEST_WIDE_SOFTMAX
+        return shape_of(source)[int(arguments_of(layer)[1])] <= _LONGEST_WIDE_SOFTMAX
     lowering = registry().lowerings().get(kind)
     return kind in _READING | {"argmax"} or (lowering is not None and lowering.reads_int16)
 

@@ -169,4 +169,4 @@ def _input_rows(layer: Node, given: Tensor, effort: int) -> Array | None:
     rows = windows[tuple(map(torch.from_numpy, np.unravel_index(chosen, places)))].flatten(1)
     rows = (rows - rows.mean(0)).nan_to_num(0, 0, 0)
     rows /= max(float(rows.abs().max()), 1e-30)
-    return rows.unflatten(1, (groups_of(layer), -1)).transpose(0, 1).contiguous().numpy()
+    return np.ascontiguousarray(rows.unflatten(1, (groups_of(layer), -1)).transpose(0, 1).numpy())

@@ -77,7 +77,7 @@ class Sensitivity(Run):
             self._scattered[key] += float(effects.norm()) ** 2
             return gradient
 
-        watched.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+        watched.register_hook(on_gradient)
         return watched
 
     def reading(self, reader: Node, source: Node, value: Tensor) -> Tensor:
