@@ -34,7 +34,7 @@ def weighted_fields(call: Call, x: ir.Tensor, rows: Array, bias: Array, scales: 
 
 
 def _is_wide(call: Call, *inputs: ir.Tensor) -> bool:
-    return any(x.dtype == "int16" for x in (call.grid, *inputs))
+    return "int16" in (call.grid.dtype, *(x.dtype for x in inputs))
 
 
 def _kind(call: Call, x: ir.Tensor, twin: type[ir.Op]) -> type[ir.Op]:

@@ -145,9 +145,11 @@ def _later(axis: int) -> int:
 def _along_later_axes(node: Node, inputs: Inputs) -> Any:
     arguments: Any = map_arg(node.args, inputs.__getitem__)
     x, axes, *rest = arguments
-    axes = _later(axes) if isinstance(axes, int) else [_later(axis) for axis in axes]
+    later = _later(axes) if isinstance(axes, int) else [_later(axis) for axis in axes]
+    if name_of(node) == "permute":
+        later = [0, *map(_later, axes)]
     assert callable(node.target)
-    return node.target(x, [0, *axes] if name_of(node) == "permute" else axes, *rest, **node.kwargs)
+    return node.target(x, later, *rest, **node.kwargs)
 
 
 class Run:
