@@ -33,6 +33,7 @@ def cache(compiled):
     return compiled(cache_model(8), (1, 16), place(8), place(8))
 
 
+@pytest.mark.slow
 def test_a_write_costs_the_same_for_any_length_of_cache(cache, compiled):
     short, long = cache.profile(), compiled(cache_model(2048), (1, 16), *[place(8)] * 2).profile()
     assert long.state_bytes > 60_000
