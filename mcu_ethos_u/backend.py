@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -57,6 +58,7 @@ class EthosUBackend(IntegerBackend):
         from mcu_core.frontend.decompose import UnsupportedOperatorsError
         from mcu_ethos_u.foreign.wrapping import with_float_calls
 
+        program = replace(program, keeps_layers=True)
         try:
             return super().quantize(program, calibration, context)
         except UnsupportedOperatorsError as error:

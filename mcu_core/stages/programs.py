@@ -57,9 +57,12 @@ class FloatProgram(TorchProgram):
     """The user's model after export and float preparation.
 
     After quantization-aware training, `learned_ranges` has the lowest and highest value of nodes.
+    With `keeps_layers`, a convolution or linear layer stays one even if its weights are a Fourier
+    basis, because the backend has an NPU for such layers.
     """
 
     learned_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    keeps_layers: bool = False
 
 
 class QuantizedProgram(TorchProgram):

@@ -18,9 +18,9 @@ from mcu_core.operators.sound.editor import Editor
 from mcu_core.operators.sound.tracing import as_gain, find_frames, same_values
 
 
-def find_transforms(b: Editor) -> None:
+def find_transforms(b: Editor, in_layers: bool = True) -> None:
     layers = defaultdict(list)
-    for node in b.graph.nodes:
+    for node in b.graph.nodes if in_layers else ():
         if name_of(node) in ("linear", "conv2d") and (geometry := _geometry(b, node)):
             layers[geometry].append(node)
     for alike in layers.values():

@@ -35,7 +35,7 @@ _MOST_WEIGHTED_BINS = 1025
 
 def fuse(program: FloatProgram) -> FloatProgram:
     b = Editor(program.module)
-    find_transforms(b)
+    find_transforms(b, in_layers=not program.keeps_layers)
     _Fusion(b).run()
     return replace(program, module=b.finished())
 
