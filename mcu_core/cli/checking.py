@@ -70,6 +70,7 @@ def debug(
 ) -> None:
     """Compare every layer with the float model, and name the first at fault."""
     import mcu_core as mcu
+    from mcu_core.evaluators.trial import baseline_note
 
     build = mcu.load(folder)
     dataset = args.open_data(inputs, build, preprocess)
@@ -98,6 +99,8 @@ def debug(
             ((x.layer, x.what, x.distance, f"{x.share:.0%}") for x in result.causes[:8]),
             "What costs the outputs most",
         )
+        if result.compared_with == "reference":
+            output.say(f"Compared with {baseline_note(result.simulator)}.")
         output.verdict(result.passed, "; ".join(result.failures) or "the outputs meet every mark")
         if result.finding:
             output.say(str(result.finding))

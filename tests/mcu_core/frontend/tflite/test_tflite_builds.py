@@ -164,10 +164,11 @@ def test_the_commands_compare_with_the_reference(checked, capsys, tmp_path):
     assert results["numerical"]["figures"]["compared_with"] == "reference"
     assert results["topk"]["figures"]["target"]["top1"] == 1
     assert run_command(["debug", folder, "--inputs", data, *host]) == 0
+    assert "Compared with the integer reference" in capsys.readouterr().out
     assert f"'{HOSTILE[:4]}" in next(Path(folder).glob("debug/*/layers.csv")).read_text()
     assert run_command(["report", folder, "--data", data, *host]) == 0
     page = Path(folder, "report.html").read_text()
-    assert "<script>" not in page
+    assert "Compared with the integer reference" in page and "<script>" not in page
     saved, both = str(tmp_path / "runs.json"), [*host, "--simulator", "reference"]
     assert run_command(["run", folder, "--inputs", data, "--save", saved, *both]) == 0
     assert run_command(["compare", saved]) == 0
