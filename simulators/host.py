@@ -10,10 +10,11 @@ from typing import Any
 
 from mcu_core import McuError, Runner, Simulator, hookimpl
 from mcu_core.base.options import option
+from mcu_core.base.systems import install_line
 from mcu_core.model.build_data import BuildData
 from mcu_core.stages.simulation import Tool
 
-_FIX = "Install a C compiler (on Debian: apt-get install gcc), or name one in CC."
+_FIX = f"Install a C compiler, or name one in CC. {install_line(['gcc'])}."
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from mcu_core import McuError, Simulator, hookimpl
 from mcu_core.base.options import option
+from mcu_core.base.systems import install_line
 from mcu_core.model.build_data import BuildData
 from mcu_core.stages.registry import registry
 from mcu_core.stages.simulation import Tool
@@ -20,7 +21,6 @@ from mcu_simulators.firmware.cmsis_nn import cmsis_nn_tool
 from mcu_simulators.firmware.emulated import (
     BoardSimulator,
     FirmwareOptions,
-    install_hint,
     parts_of,
 )
 
@@ -67,7 +67,7 @@ class Qemu(BoardSimulator):
         _, _, board = parts_of(build)
         if shutil.which(board.emulator):
             return None
-        return f"{board.emulator} is not on PATH. {install_hint(board.packages)}."
+        return f"{board.emulator} is not on PATH. {install_line(board.packages)}."
 
     def tools(self) -> Sequence[Tool]:
         packages = {}
@@ -75,7 +75,7 @@ class Qemu(BoardSimulator):
             if target.toolchain and target.board:
                 packages[target.toolchain.compiler] = target.toolchain.packages
                 packages[target.board.emulator] = target.board.packages
-        programs = (Tool(n, shutil.which(n), f"{install_hint(p)}.") for n, p in packages.items())
+        programs = (Tool(n, shutil.which(n), f"{install_line(p)}.") for n, p in packages.items())
         return [*programs, cmsis_nn_tool()]
 
 

@@ -11,6 +11,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.base.options import NoOptions
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.build_data import BuildData
+from mcu_core.model.chips import MemoryUse
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class LayerProfile:
     estimated_cycles: int | None = None
     arena_bytes: int | None = None  # in use while the layer runs
     flash_bytes: int | None = None
+    cycles: int | None = None  # measured on a board
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Profile:
     notes: tuple[str, ...] = ()
     estimated_sram_bytes: int | None = None  # what an accelerator's compiler keeps in fast memory
     npu_bytes: int | None = None  # RAM that an NPU needs outside the arena: a cache, or weights
+    cycles: int | None = None  # measured on a board
+    memories: tuple[MemoryUse, ...] = ()  # if the target is a chip
 
     @property
     def ram_bytes(self) -> int | None:
@@ -62,6 +66,11 @@ class Profile:
         lines = {}
         if self.instructions is not None:
             lines["instructions"] = f"{self.instructions:,}"
+        if self.cycles is not None:
+            lines["measured cycles"] = f"{self.cycles:,}"
+            if self.clock_mhz:
+                milliseconds = self.cycles / self.clock_mhz / 1000
+                lines["measured cycles"] += f" ({milliseconds:.3g} ms at {self.clock_mhz:g} MHz)"
         if self.estimated_cycles is not None:
             lines["estimated cycles"] = f"{self.estimated_cycles:,}"
         if self.estimated_milliseconds is not None and self.clock_mhz:
@@ -81,6 +90,9 @@ class Profile:
             lines["estimated SRAM"] = f"{self.estimated_sram_bytes:,} bytes of that RAM"
         if self.flash_bytes is not None:
             lines["flash"] = f"{self.flash_bytes:,} bytes"
+        for memory in self.memories:
+            share = f"{memory.used_bytes / memory.size_bytes:.1%} of {memory.size_bytes:,} bytes"
+            lines[f"chip's {memory.name}"] = f"{share} ({memory.holds or 'not used'})"
         return lines
 
 
@@ -131,6 +143,8 @@ class Simulator(ABC):
     Options: type[Any] = NoOptions
     # The simulator of the stage before, whose bytes this one must reproduce exactly.
     oracle: str | None = None
+    # Real hardware runs only when it is named, and serves one runner at a time.
+    is_hardware: bool = False
 
     @abstractmethod
     def why_not(self, build: BuildData) -> str | None:

@@ -1,15 +1,14 @@
 """A firmware runner whose profile also estimates cycles and time."""
 
-import os
+import queue
 import shutil
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import SimulationError
@@ -17,7 +16,7 @@ from mcu_core.stages.simulation import Profile
 from mcu_core.stages.timing import TimingModel
 from mcu_simulators.cycles.block_log import LOG_ITEMS, Block, LayerBlocks, count_layers
 from mcu_simulators.cycles.listing import Listing
-from mcu_simulators.firmware.process import Stopped
+from mcu_simulators.firmware.link import Stopped
 from mcu_simulators.firmware.protocol import Firmware, Request
 from mcu_simulators.firmware.runner import FirmwareRunner
 
@@ -84,7 +83,7 @@ class CycleRunner(FirmwareRunner):
         with tempfile.TemporaryDirectory(prefix="mcuflow-") as folder:
             Path(folder, "firmware.elf").write_bytes(image)
             listing = Listing.of(self.objdump, Path(folder, "firmware.elf"))
-            layers = self._run_logged(image, request, listing, Path(folder, "log"))
+            layers = self._run_logged(image, request, listing)
         if len(layers) != len(self.bundle.layout.layers):
             raise SimulationError(
                 "This QEMU's execution log does not show every layer. Set the option cycles=false."
@@ -92,26 +91,28 @@ class CycleRunner(FirmwareRunner):
 
         return listing, layers
 
-    def _run_logged(
-        self, image: bytes, request: Request, listing: Listing, pipe: Path
-    ) -> list[LayerBlocks]:
-        """The log may run to gigabytes, so it is counted as it streams through a named pipe."""
+    def _run_logged(self, image: bytes, request: Request, listing: Listing) -> list[LayerBlocks]:
+        """The log may run to gigabytes, so it is counted as it streams by."""
         entry = listing.functions[f"{self.bundle.layout.name}_invoke"]
         marker = listing.functions["mcuflow_trace"]
 
         def command(path: Path) -> list[str]:
-            return [*self.platform.command(path), "-d", LOG_ITEMS, "-D", str(pipe)]
+            return [*self.platform.command(path), "-d", LOG_ITEMS]
 
-        os.mkfifo(pipe)
-        # While this end is open, the reader neither blocks in `open` nor meets an early end.
-        holder = pipe.open("r+b", buffering=0)
-        with pipe.open("rb") as log, ThreadPoolExecutor(1) as reader, holder:
-            counting = reader.submit(count_layers, log, entry, marker)
-            timeout = _PATIENCE * self.timeout
-            with closing(Firmware(self.bundle, image, command, timeout)) as firmware:
-                try:
-                    firmware.invoke(request)
-                except Stopped as stop:
-                    problem = f"While cycles were estimated, the model {stop}."
-                    raise SimulationError(f"{problem} Set the option cycles=false.") from None
-        return counting.result()
+        counted = queue.SimpleQueue[list[LayerBlocks]]()
+
+        def count(log: IO[bytes]) -> None:
+            layers = []
+            try:
+                layers = count_layers(log, entry, marker)
+            finally:
+                counted.put(layers)
+
+        timeout = _PATIENCE * self.timeout
+        with closing(Firmware(self.bundle, image, command, timeout, count)) as firmware:
+            try:
+                firmware.invoke(request)
+            except Stopped as stop:
+                problem = f"While cycles were estimated, the model {stop}."
+                raise SimulationError(f"{problem} Set the option cycles=false.") from None
+        return counted.get()

@@ -12,6 +12,7 @@ from typing import Any
 
 from mcu_core.base.errors import MissingToolError
 from mcu_core.base.options import option
+from mcu_core.base.systems import install_line
 from mcu_core.model.build_data import BuildData
 from mcu_core.model.targets import Board, Toolchain
 from mcu_core.stages.simulation import Simulator
@@ -36,10 +37,6 @@ class FirmwareOptions:
     cmsis_nn: str | None = option(
         None, "The folder of CMSIS-NN's headers and static library. By default MCU_CMSIS_NN."
     )
-
-
-def install_hint(packages: Sequence[str]) -> str:
-    return f"On Debian or Ubuntu: apt install {' '.join(packages)}" if packages else "Install it"
 
 
 def parts_of(build: BuildData) -> tuple[Bundle, Toolchain, Board]:
@@ -73,7 +70,7 @@ class BoardSimulator(Simulator):
     def missing(self, build: BuildData, options: Any) -> str | None:
         _, toolchain, _ = parts_of(build)
         if not shutil.which(toolchain.compiler):
-            return f"{toolchain.compiler} is not on PATH. {install_hint(toolchain.packages)}."
+            return f"{toolchain.compiler} is not on PATH. {install_line(toolchain.packages)}."
         if options.compiler and not shutil.which(options.compiler):
             return f"{options.compiler} is not on PATH. Install it, or drop the option compiler."
         try:

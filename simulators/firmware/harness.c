@@ -239,7 +239,8 @@ static void init(int poison)
 void harness_main(void)
 {
     uint32_t count = model->input_count + model->output_count;
-    link_open("requests", "replies");
+    link_open();
+    send(GREETING, sizeof GREETING - 1);
     board_counter_init();
     set_guards();
     reply(READY, count, (uint64_t)model->state.size << 32 | model->arena.size);

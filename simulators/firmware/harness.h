@@ -29,8 +29,10 @@ extern const struct binding harness_binding;
 void harness_npu_job(const void *payload, uint32_t payload_size, void *const regions[3],
                      const size_t sizes[3]);
 
-/* The link is two named pipes in the working directory. Transfers return the bytes moved. */
-void link_open(const char *requests, const char *replies);
+/* The link is the standard input and output of the process, or of its emulator. The firmware's
+ * own bytes start after the greeting. Transfers return the bytes moved. */
+#define GREETING "\x1a\r\nmcuflow\n"
+void link_open(void);
 size_t link_read(void *data, size_t size);
 size_t link_write(const void *data, size_t size);
 void link_exit(void) __attribute__((noreturn));

@@ -1,31 +1,31 @@
-/* The link and the board for a POSIX process. It counts nothing. */
+/* The link and the board for a process on the computer. It counts nothing. */
+#include <stdio.h>
+#include <stdlib.h>
+#ifdef _WIN32
 #include <fcntl.h>
-#include <unistd.h>
+#include <io.h>
+#endif
 
 #include "board.h"
 #include "harness.h"
 
-static int request_file, reply_file;
-
-void link_open(const char *requests, const char *replies)
+void link_open(void)
 {
-    request_file = open(requests, O_RDONLY);
-    reply_file = open(replies, O_WRONLY);
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
 }
 
-size_t link_read(void *data, size_t size)
-{
-    ssize_t moved = read(request_file, data, size);
-    return moved > 0 ? (size_t)moved : 0;
-}
+size_t link_read(void *data, size_t size) { return fread(data, 1, size, stdin); }
 
 size_t link_write(const void *data, size_t size)
 {
-    ssize_t moved = write(reply_file, data, size);
-    return moved > 0 ? (size_t)moved : 0;
+    size_t moved = fwrite(data, 1, size, stdout);
+    return fflush(stdout) ? 0 : moved;
 }
 
-void link_exit(void) { _exit(0); }
+void link_exit(void) { _Exit(0); }
 
 uint64_t board_counter(void) { return 0; }
 

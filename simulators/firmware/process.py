@@ -1,107 +1,114 @@
-"""A firmware process, and the two named pipes that lead to it."""
+"""A firmware process, which talks through its standard input and output."""
 
-import os
-import select
+import queue
 import shutil
 import signal
 import subprocess
 import tempfile
-import time
+import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 from mcu_core.base.errors import MissingToolError
+from mcu_simulators.firmware.link import Inbox, Link, Stopped, in_background
 
 _LOG_BYTES = 4096
+# harness.h has it too. An emulator may print before it, and a pipe in text mode would change it.
+_GREETING = b"\x1a\r\nmcuflow\n"
+
+LogReader = Callable[[IO[bytes]], object]
 
 
-class Stopped(Exception):
-    """The firmware did not finish a request. The text completes "The firmware ..."."""
+def start(arguments: Sequence[str], folder: Path, errors: int) -> subprocess.Popen[bytes]:
+    """With pipes for its input and output."""
+    pipe = subprocess.PIPE
+    try:
+        return subprocess.Popen(arguments, cwd=folder, stdin=pipe, stdout=pipe, stderr=errors)
+    except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise MissingToolError(f"Cannot start {arguments[0]}: {error.strerror}.") from None
 
 
-def _clean_up(folder: Path, pipes: list[int], children: list[subprocess.Popen[bytes]]) -> None:
-    for child in children:
-        with child:
-            child.kill()
-    for pipe in pipes:
-        os.close(pipe)
+def stop(child: subprocess.Popen[bytes], folder: Path, readers: Sequence[threading.Thread]) -> None:
+    child.kill()
+    child.wait()
+    # A wrapper script's own children may hold the pipes open, and a reader with them.
+    for reader in readers:
+        reader.join(5)
+    if not any(reader.is_alive() for reader in readers):
+        with suppress(OSError), child:
+            pass
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class Process:
-    """Ends when it is closed or collected, or when Python exits."""
+def _write_all(outbox: queue.SimpleQueue[bytes | None], pipe: IO[bytes]) -> None:
+    with suppress(OSError):  # The reader tells how the process ended.
+        for data in iter(outbox.get, None):
+            pipe.write(data)
+            pipe.flush()
 
-    def __init__(self, image: bytes, command: Callable[[Path], Sequence[str]]) -> None:
+
+def _keep_start(log: bytearray, pipe: IO[bytes]) -> None:
+    for line in pipe:
+        log += line[: _LOG_BYTES - len(log)]
+
+
+class Process(Link):
+    """Ends when it is closed or collected, or when Python exits.
+
+    `read_log` gets the process's standard error, in a thread that has ended once it is closed.
+    """
+
+    def __init__(
+        self,
+        image: bytes,
+        command: Callable[[Path], Sequence[str]],
+        read_log: LogReader | None = None,
+    ) -> None:
         folder = Path(tempfile.mkdtemp(prefix="mcuflow-"))
-        pipes: list[int] = []
-        children: list[subprocess.Popen[bytes]] = []
-        self.close = weakref.finalize(self, _clean_up, folder, pipes, children)
-        for name in ("requests", "replies"):
-            os.mkfifo(folder / name)
-            # Holding both ends keeps either side from blocking in `open`.
-            pipes.append(os.open(folder / name, os.O_RDWR | os.O_NONBLOCK))
-        self._requests, self._replies = pipes
         path = folder / "firmware.elf"
         path.write_bytes(image)
         path.chmod(0o700)
-        arguments = command(path)
-        try:
-            self._child = subprocess.Popen(
-                arguments,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
-        except OSError as error:
-            self.close()
-            raise MissingToolError(f"Cannot start {arguments[0]}: {error.strerror}.") from None
-        children.append(self._child)
-        self._log = b""
-        self.allow(0)
+        self._child = child = start(command(path), folder, subprocess.PIPE)
+        self._outbox = outbox = queue.SimpleQueue[bytes | None]()
+        self._log, self._received, self._has_greeted = bytearray(), bytearray(), False
+        self._inbox = Inbox[bytes](iter(partial(child.stdout.read1, 2**16), b""))  # type: ignore[union-attr]
+        self._log_reader = in_background(read_log or partial(_keep_start, self._log), child.stderr)
+        writer = in_background(_write_all, outbox, child.stdin)
+        threads = (self._inbox.thread, self._log_reader, writer)
 
-    def allow(self, seconds: float) -> None:
-        """Sets how long the transfers from now on may take together."""
-        self._allowed, self._deadline = seconds, time.monotonic() + seconds
+        def end() -> None:
+            outbox.put(None)
+            stop(child, folder, threads)
+
+        self._end = weakref.finalize(self, end)
+
+    def close(self) -> None:
+        self._end()
 
     def send(self, data: bytes) -> None:
-        left = memoryview(data)
-        while left:
-            self._wait(self._requests, select.POLLOUT)
-            left = left[os.write(self._requests, left) :]
+        self._outbox.put(data)
 
     def receive(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            self._wait(self._replies, select.POLLIN)
-            data += os.read(self._replies, min(size - len(data), 2**16))
-        return bytes(data)
-
-    def _wait(self, pipe: int, event: int) -> None:
-        assert self._child.stdout is not None
-        log = self._child.stdout.fileno()
-        poll = select.poll()
-        poll.register(pipe, event)
-        poll.register(log, select.POLLIN)
-        while True:
-            seconds = self._deadline - time.monotonic()
-            ready = dict(poll.poll(1000 * min(max(seconds, 0), 3600)))
-            if pipe in ready:
-                return
-            if log in ready:
-                if not (text := os.read(log, _LOG_BYTES)):
-                    raise Stopped(self._how_it_ended())
-                self._log = (self._log + text)[:_LOG_BYTES]
-            if seconds <= 0:
-                raise Stopped(
-                    f"gave no answer for {self._allowed:g} s (if it is only slow, "
-                    "raise the option timeout)"
-                )
+        while not self._has_greeted or len(self._received) < size:
+            if (data := self._inbox.take(self)) is None:
+                raise Stopped(self._how_it_ended())
+            self._received += data
+            if not self._has_greeted and _GREETING in self._received:
+                self._has_greeted, self._received = True, self._received.partition(_GREETING)[2]
+        data = bytes(self._received[:size])
+        del self._received[:size]
+        return data
 
     def _how_it_ended(self) -> str:
         status = self._child.wait()
+        self._log_reader.join(5)
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        lines = self._log.decode(errors="replace").splitlines()
+        printed = self._log + (b"" if self._has_greeted else self._received)
+        lines = printed.decode(errors="replace").splitlines()
         said = [line.strip() for line in lines if line.strip("= ") and "warning:" not in line]
         return f"ended unexpectedly ({': '.join([str(how), *said[:1]])})"

@@ -21,7 +21,8 @@ from pathlib import Path
 from mcu_core.base.errors import SimulationError
 from mcu_simulators.firmware.bundle import Bundle
 from mcu_simulators.firmware.elf import function_at
-from mcu_simulators.firmware.process import Process, Stopped
+from mcu_simulators.firmware.link import Stopped
+from mcu_simulators.firmware.process import LogReader, Process
 from mcu_simulators.npu.errors import StreamError
 
 _Command = IntEnum("_Command", "INIT INVOKE READ RESUME")
@@ -69,10 +70,11 @@ class Firmware:
         image: bytes,
         command: Callable[[Path], Sequence[str]],
         timeout: float,
+        read_log: LogReader | None = None,
     ) -> None:
         self._bundle, self._image, self._timeout = bundle, image, timeout
         self.next_layer = 0
-        self._process = Process(image, command)
+        self._process = Process(image, command, read_log)
         try:
             self._greet()
         except Stopped as stop:

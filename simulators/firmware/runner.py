@@ -8,13 +8,14 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import DataError, McuError, SimulationError
+from mcu_core.codegen.layout import BundleLayout
 from mcu_core.ir import Tensor
 from mcu_core.ir.analysis.failures import CAUSES
 from mcu_core.model.artifacts import Artifact
 from mcu_core.stages.simulation import LayerProfile, Profile, Runner
 from mcu_simulators.firmware.bundle import Bundle
+from mcu_simulators.firmware.link import Stopped
 from mcu_simulators.firmware.platforms import Platform
-from mcu_simulators.firmware.process import Stopped
 from mcu_simulators.firmware.protocol import Failed, Firmware, Flag, Request, Result
 
 # They differ in every bit, and read as large values of opposite sign.
@@ -65,7 +66,9 @@ class FirmwareRunner(Runner):
         result = self._run(request, traced=True)
         self._state = result.state
         known = {tensor.name: tensor for tensor in self._tensors()}
-        return {name: _join(bands, known.get(name)) for name, bands in result.captured.items()}
+        return {
+            name: joined_bands(bands, known.get(name)) for name, bands in result.captured.items()
+        }
 
     def profile(self, inputs: Sequence[Array]) -> Profile:
         return self.bundle.npu.add_to(self.profile_core(inputs))
@@ -77,26 +80,15 @@ class FirmwareRunner(Runner):
         counted = self.platform.counts_instructions
         counts = self._run(request, traced=True).layer_instructions if counted else []
         self._state = result.state
-        return Profile(
-            simulator=self.simulator,
-            artifact=self.artifact.kind,
+        profile = unmeasured_profile(layout, self.simulator)
+        return dataclasses.replace(
+            profile,
             instructions=result.instructions if counted else None,
-            arena_bytes=layout.arena_bytes,
-            state_bytes=layout.state_bytes,
             stack_bytes=result.stack_bytes if self.platform.measures_stack else None,
             flash_bytes=self.platform.flash_bytes(self.bundle),
             layers=tuple(
-                LayerProfile(
-                    name=layer.name,
-                    operator=layer.operator,
-                    kernel=layer.kernel,
-                    modules=layer.modules,
-                    macs=layer.macs,
-                    instructions=count,
-                    arena_bytes=layer.arena_bytes,
-                    flash_bytes=layer.constant_bytes,
-                )
-                for layer, count in zip_longest(layout.layers, counts)
+                dataclasses.replace(layer, instructions=count)
+                for layer, count in zip_longest(profile.layers, counts)
             ),
         )
 
@@ -172,12 +164,35 @@ class FirmwareRunner(Runner):
         self._poison_checked = True
 
 
+def unmeasured_profile(layout: BundleLayout, simulator: str) -> Profile:
+    """What is known of a bundle without running it."""
+    layers = tuple(
+        LayerProfile(
+            name=layer.name,
+            operator=layer.operator,
+            kernel=layer.kernel,
+            modules=layer.modules,
+            macs=layer.macs,
+            arena_bytes=layer.arena_bytes,
+            flash_bytes=layer.constant_bytes,
+        )
+        for layer in layout.layers
+    )
+    return Profile(
+        simulator,
+        "c",
+        arena_bytes=layout.arena_bytes,
+        state_bytes=layout.state_bytes,
+        layers=layers,
+    )
+
+
 def _looks_unwritten(output: bytes) -> bool:
     """Whether the poison is more common than chance would make it."""
     return output.count(_POISON) > len(output) // 64
 
 
-def _join(bands: dict[int, bytes], tensor: Tensor | None) -> Array:
+def joined_bands(bands: dict[int, bytes], tensor: Tensor | None) -> Array:
     data = bytearray(max(start + len(band) for start, band in bands.items()))
     for start, band in bands.items():
         data[start : start + len(band)] = band

@@ -21,10 +21,11 @@ static size_t transfer(uintptr_t operation, uintptr_t file, const void *data, si
     return left < size ? size - left : 0;
 }
 
-void link_open(const char *requests, const char *replies)
+void link_open(void)
 {
-    request_file = open_file(requests, READ_BINARY);
-    reply_file = open_file(replies, WRITE_BINARY);
+    /* This name stands for the emulator's own standard input and output. */
+    request_file = open_file(":tt", READ_BINARY);
+    reply_file = open_file(":tt", WRITE_BINARY);
 }
 
 size_t link_read(void *data, size_t size) { return transfer(SYS_READ, request_file, data, size); }
