@@ -8,6 +8,7 @@ from .evaluators.run import evaluate
 from .evaluators.trial import Trial
 from .frontend.detection import nms
 from .model.artifacts import Artifact, Fallback
+from .model.chips import Chip, Memory
 from .model.memory_format import TensorSpec
 from .model.stream import Stream
 from .model.targets import Board, Target, Toolchain
@@ -39,6 +40,7 @@ __all__ = [
     "Backend",
     "Board",
     "Build",
+    "Chip",
     "Context",
     "Dataset",
     "Evaluation",
@@ -55,6 +57,7 @@ __all__ = [
     "Lowering",
     "McuError",
     "McuWarning",
+    "Memory",
     "Metric",
     "ModelError",
     "Operator",

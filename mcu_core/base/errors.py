@@ -18,6 +18,14 @@ class ModelError(McuError):
     """The model cannot be compiled as it is."""
 
 
+class BudgetError(ModelError):
+    """The model needs more `memory`, "RAM" or "flash", than its budget or its chip has."""
+
+    def __init__(self, message: str, memory: str = "", needed: int = 0, shortfall: int = 0) -> None:
+        super().__init__(message)
+        self.memory, self.needed, self.shortfall = memory, needed, shortfall
+
+
 class AccuracyError(McuError):
     """With the option `strict`, the build is too far from the float model."""
 

@@ -9,7 +9,7 @@ import typer
 
 from mcu_core.base.errors import AccuracyError, McuError, McuWarning
 from mcu_core.base.upstream_logs import is_verbose
-from mcu_core.cli import about, checking, comparing, compiling, conformance, demo, running
+from mcu_core.cli import about, checking, comparing, compiling, conformance, demo, fitting, running
 from mcu_core.cli.arguments import Verbose
 from mcu_core.cli.output import show_warning, tell
 
@@ -26,6 +26,7 @@ def _root(verbose: Verbose = False) -> None:
 
 app.command()(demo.demo)
 app.command("compile")(compiling.compile_model)
+app.command()(fitting.fit)
 app.command()(running.run)
 app.command()(running.profile)
 app.command()(checking.evaluate)

@@ -20,15 +20,16 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
     from mcu_core.stages.registry import KINDS, registry
 
     known = registry()
-    targets = [
+    targets: list[dict[str, Any]] = [
         {
             "name": target.name,
             "description": target.description,
             "instruction_set": target.instruction_set,
             "default_backend": target.default_backend,
             "backends": [name for name, b in known.backends.items() if b.supports(target)],
+            "chip": target.chip,
         }
-        for target in known.targets.values()
+        for target in map(known.targets.__getitem__, (*known.targets, *known.chips))
     ]
     plugins: dict[str, list[dict[str, Any]]] = {
         kind: [
@@ -39,7 +40,7 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
             }
             for name, item in getattr(known, kind).items()
         ]
-        for kind in KINDS[1:]
+        for kind in KINDS[2:]
     }
     shared = [each.name for each in known.passes.by_priority()]
     for listed, backend in zip(plugins["backends"], known.backends.values(), strict=True):
@@ -49,8 +50,22 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
     if as_json:
         output.print_json({"targets": targets, **plugins, "failed_plugins": known.failures})
         return
-    rows = ((t["name"], ", ".join(t["backends"]), t["description"]) for t in targets)
+    rows = (
+        (t["name"], ", ".join(t["backends"]), t["description"]) for t in targets if not t["chip"]
+    )
     output.table(("name", "backends", "description"), rows, "Targets")
+    chips = (
+        (
+            x.name,
+            x.npu or x.core,
+            x.clock_mhz,
+            x.rams[0].kilobytes,
+            x.flash.kilobytes,
+            x.description,
+        )
+        for x in known.chips.values()
+    )
+    output.table(("name", "core", "MHz", "RAM (KB)", "flash (KB)", ""), chips, "Chips")
     operators = ", ".join(sorted(item["name"] for item in plugins.pop("operators")))
     for kind, items in plugins.items():
         lines = []
@@ -71,6 +86,7 @@ def list_plugins(as_json: Json = False, verbose: Verbose = False) -> None:
 
 def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     """Check packages, compilers and emulators, and say how to get what is missing."""
+    from mcu_core.base.systems import install_lines
     from mcu_core.stages.registry import registry
     from mcu_core.stages.simulation import Tool
 
@@ -86,9 +102,11 @@ def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     tools += [tool for simulator in known.simulators.values() for tool in simulator.tools()]
     tools += [Tool(f"plugin {name}", None, why) for name, why in known.failures.items()]
     tools = list({tool.name: tool for tool in tools}.values())
+    parts = (part for x in known.targets.values() for part in (x.toolchain, x.board) if part)
+    install = install_lines(list(dict.fromkeys(name for part in parts for name in part.packages)))
     ready = all(tool.found or tool.optional for tool in tools)
     if as_json:
-        output.print_json({"ready": ready, "tools": tools})
+        output.print_json({"ready": ready, "tools": tools, "install": install})
     else:
         rows = (
             (t.name, "found" if t.found else "optional, not found" if t.optional else "MISSING",
@@ -96,5 +114,6 @@ def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
             for t in tools
         )  # fmt: skip
         output.table(("tool", "status", ""), rows)
+        output.table(("system", "command"), install.items(), "To install the compiler and QEMU")
         output.verdict(ready, "everything needed is here" if ready else "something is missing")
     raise typer.Exit(0 if ready else 2)

@@ -49,6 +49,23 @@ Preprocess = Annotated[
 Subset = Annotated[int | None, typer.Option(min=1, help="Use this many samples, chosen by --seed.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of --subset.")]
 Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Simulator processes.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .tflite, .onnx or .pt2 file, or file.py:function.")
+]
+Calibration = Annotated[Path | None, typer.Option(metavar="DATA", help=f"Typical inputs: {DATA}.")]
+ChannelsLast = Annotated[
+    bool, typer.Option("--channels-last", help="Firmware supplies 4-D inputs as NHWC.")
+]
+State = Annotated[
+    list[str] | None,
+    typer.Option(metavar="IN=OUT", help="Keep an output as state, and feed it to this input."),
+]
+Constants = Annotated[
+    list[str] | None, typer.Option(metavar="IN=VALUE", help="Fix an input of a file to a number.")
+]
+StreamText = Annotated[
+    str | None, typer.Option(metavar="AXIS:HOP", help="Take HOP new frames a call, not a window.")
+]
 
 
 def key_values(pairs: Sequence[str] | None) -> dict[str, str]:

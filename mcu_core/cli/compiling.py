@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mcu_core.base.upstream_logs import upstream_logs_hidden
+from mcu_core.cli import arguments as args
 from mcu_core.cli import output
-from mcu_core.cli.arguments import (
-    DATA,
-    Json,
-    Options,
-    Preprocess,
-    Seed,
-    Subset,
-    Verbose,
-    key_values,
-    parse_numbers,
-    parse_stream,
-)
 
 if TYPE_CHECKING:
     from mcu_core.compiler.pipeline import Pipeline
@@ -28,60 +18,73 @@ if TYPE_CHECKING:
 
 
 def compile_model(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="A .tflite, .onnx or .pt2 file, or file.py:function."),
+    model: args.Model,
+    target: Annotated[
+        str, typer.Option(help="A core, an NPU or a chip (see `mcu list`), or a chip's TOML file.")
     ],
-    target: Annotated[str, typer.Option(help="See `mcu list`.")],
     out: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The build's folder.")],
-    calibration: Annotated[
-        Path | None, typer.Option(metavar="DATA", help=f"Typical inputs: {DATA}.")
-    ] = None,
+    calibration: args.Calibration = None,
     backend: Annotated[str | None, typer.Option(help="By default, the target's own.")] = None,
-    channels_last: Annotated[
-        bool, typer.Option("--channels-last", help="Firmware supplies 4-D inputs as NHWC.")
-    ] = False,
+    channels_last: args.ChannelsLast = False,
     name: Annotated[str, typer.Option(help="The prefix of the C symbols.")] = "model",
-    option: Options = None,
-    preprocess: Preprocess = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-    state: Annotated[
-        list[str] | None,
-        typer.Option(metavar="IN=OUT", help="Keep an output as state, and feed it to this input."),
-    ] = None,
-    constant: Annotated[
-        list[str] | None,
-        typer.Option(metavar="IN=VALUE", help="Fix an input of a file to a number."),
-    ] = None,
-    stream: Annotated[
-        str | None,
-        typer.Option(metavar="AXIS:HOP", help="Take HOP new frames a call, not a window."),
-    ] = None,
+    option: args.Options = None,
+    preprocess: args.Preprocess = None,
+    as_json: args.Json = False,
+    verbose: args.Verbose = False,
+    state: args.State = None,
+    constant: args.Constants = None,
+    stream: args.StreamText = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if the build is inaccurate.")
     ] = False,
     dump_graphs: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the integer graph after each pass.")
     ] = None,
-    subset: Subset = None,
-    seed: Seed = 0,
+    subset: args.Subset = None,
+    seed: args.Seed = 0,
 ) -> None:
     """Compile a model into a build's folder."""
+    from mcu_core.storage.builds import check_destination
+
+    flags = {"strict": strict, "dump_graphs": dump_graphs}
+    options = args.key_values(option) | {key: value for key, value in flags.items() if value}
+    check_destination(out)
+    data = (calibration, preprocess, subset, seed)
+    pipeline = open_pipeline(
+        model, target, options, data, channels_last, state, constant, stream, backend, name
+    )
+    build = build_with_progress(pipeline)
+    build.save(out)
+    if as_json:
+        output.print_json(_describe(build, out))
+    else:
+        _summarise(build, out)
+
+
+def open_pipeline(
+    model: str,
+    target: str,
+    options: Mapping[str, Any],
+    data: tuple[Path | None, str | None, int | None, int],
+    channels_last: bool,
+    state: list[str] | None,
+    constant: list[str] | None,
+    stream: str | None,
+    backend: str | None = None,
+    name: str = "model",
+) -> Pipeline:
+    """From a command's arguments. `data` is --calibration, --preprocess, --subset and --seed."""
     from mcu_core.base.errors import McuError, warn
     from mcu_core.cli.model_files import load_model
     from mcu_core.compiler.configuration import configure
     from mcu_core.compiler.pipeline import Pipeline
     from mcu_core.data.calibration import CalibrationFiles
     from mcu_core.data.sources import open_source
-    from mcu_core.storage.builds import check_destination
 
     # Everything that can be refused without torch is refused first.
-    flags = {"strict": strict, "dump_graphs": dump_graphs}
-    options = key_values(option) | {key: value for key, value in flags.items() if value}
-    window, constants = parse_stream(stream), parse_numbers(constant)
+    window, constants = args.parse_stream(stream), args.parse_numbers(constant)
     configure(target, backend, name, options)
-    check_destination(out)
+    calibration, preprocess, subset, seed = data
     source = open_source(calibration, warn) if calibration else None
 
     with output.progress("Loading the model", None), upstream_logs_hidden():
@@ -94,7 +97,7 @@ def compile_model(
             example = example_from(source, module, preprocess)
     if channels_last and example is not None:
         example = _channels_last(example)
-    pipeline = Pipeline(
+    return Pipeline(
         module,
         example,
         target,
@@ -102,17 +105,11 @@ def compile_model(
         backend,
         name,
         options,
-        state=key_values(state),
+        state=args.key_values(state),
         constants=constants,
         stream=window,
         channels_last=channels_last,
     )
-    build = build_with_progress(pipeline)
-    build.save(out)
-    if as_json:
-        output.print_json(_describe(build, out))
-    else:
-        _summarise(build, out)
 
 
 def _channels_last(example: Any) -> Any:

@@ -47,16 +47,31 @@ def conformance(
     ] = None,
     as_json: args.Json = False,
     verbose: args.Verbose = False,
+    option: args.Options = None,
 ) -> None:
     """Run the shared tests on every backend, and print the matrix of case by backend."""
+    from mcu_core.stages.registry import registry
     from mcu_core.testing.matrix import Selection
     from mcu_core.testing.results import JSON, JUNIT, Results
 
-    selection = Selection(backend or (), target or (), simulator or (), case or (), all_targets)
+    options = tuple(args.key_values(option).items())
+    selection = Selection(
+        backend or (), target or (), simulator or (), case or (), all_targets, options
+    )
     selection.combinations()
+    if any(registry().simulators[name].is_hardware for name in simulator or ()):
+        jobs, tx = 1, None  # There is one board.
+    # pytest runs in a folder of its own.
+    target = [str(Path(x).absolute()) if x.endswith(".toml") else x for x in target or ()]
     # Starting a worker takes seconds, so none should be left without a case.
     jobs = min(jobs or os.cpu_count() or 1, len(selection.case_names()))
-    filters = {"backend": backend, "target": target, "simulator": simulator, "case": case}
+    filters = {
+        "backend": backend,
+        "target": target,
+        "simulator": simulator,
+        "case": case,
+        "option": option,
+    }
     flags = [f"--mcu-{kind}={name}" for kind, names in filters.items() for name in names or ()]
     flags += ["--mcu-all"] * all_targets
     if tx or jobs > 1:

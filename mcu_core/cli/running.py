@@ -123,10 +123,11 @@ def profile(
         output.print_json(json_ready(measured) | more)
         return
     output.table(
-        ("layer", "operator", "kernel", "MACs", "instructions", "est. cycles", "RAM", "flash"),
+        ("layer", "operator", "kernel", "MACs", "instructions", "est. cycles", "cycles", "RAM",
+         "flash"),
         (
             (x.name, x.operator, x.kernel, x.macs or None, x.instructions, x.estimated_cycles,
-             x.arena_bytes, x.flash_bytes)
+             x.cycles,             x.arena_bytes, x.flash_bytes)
             for x in measured.layers
         ),
         f"{build.target.name}: the {measured.artifact} artifact on {measured.simulator}",

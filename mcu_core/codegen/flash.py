@@ -48,6 +48,11 @@ def flash_of(bundle: Artifact, toolchain: Toolchain | None) -> Flash:
     layout = BundleLayout.of(bundle)
     if toolchain and not layout.requires and (image := _link(bundle, layout.name, toolchain)):
         return Flash(stored_bytes(image), f"as {toolchain.compiler} links it")
+    return upper_estimate(bundle)
+
+
+def upper_estimate(bundle: Artifact) -> Flash:
+    layout = BundleLayout.of(bundle)
     without = "".join(f", without {library}'s own code" for library in layout.requires)
     return Flash(layout.constant_bytes + _code_estimate(bundle), f"by an upper estimate{without}")
 
@@ -91,6 +96,6 @@ def _instructions(assembly: str) -> int:
             repeats.append(repeats[-1] * int(match[1]))
         elif statement.strip() == ".endr":
             repeats = repeats[:-1] or [1]
-        elif statement.strip():
+        elif statement.strip() and not statement.strip().startswith((".cfi", "#")):
             total += repeats[-1]
     return total

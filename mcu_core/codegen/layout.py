@@ -66,6 +66,7 @@ class BundleLayout:
     buffers: tuple[Buffer, ...]
     requires: tuple[str, ...] = ()  # libraries that the user links, such as "cmsis-nn"
     branches: tuple[Branch, ...] = ()
+    identity: int = 0  # `<NAME>_ID`: a hash of the code and constants, by which a board is checked
 
     @staticmethod
     def of(artifact: Artifact) -> "BundleLayout":

@@ -17,3 +17,7 @@ class CodegenOptions:
     flash: int | None = option(
         None, "A budget in bytes for the bundle's code and constants, on the target."
     )
+    self_test: bool = option(False, "Add a function that checks the model on a golden input.")
+    stage_weights: bool = option(
+        False, "Copy each layer's weights into the arena before it runs, for slow flash."
+    )

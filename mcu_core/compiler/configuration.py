@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mcu_core.base.errors import McuError, unknown_name
@@ -33,6 +34,8 @@ def configure(
     quantizers = known.quantizers.values()
     declared = [stages.Options, CompileOptions, *(quantizer.Options for quantizer in quantizers)]
     own, shared, *of_quantizers = _parse_among(declared, options, stages.name)
+    if core.chip and hasattr(own, "host_core"):  # A chip decides the core beside its NPU.
+        own = replace(own, host_core=core.chip.core)
     if shared.quantizer is not None:
         known.quantizers[shared.quantizer]  # A misspelt name is refused before any work is done.
     return stages, Context(
@@ -43,6 +46,7 @@ def configure(
         compile_options=shared,
         quantizer_options=dict(zip(known.quantizers, of_quantizers, strict=True)),
         stream=stream,
+        chip=core.chip,
     )
 
 

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from mcu_core.base.arrays import Calibration
-from mcu_core.base.errors import ModelError
+from mcu_core.base.errors import BudgetError, ModelError
 from mcu_core.base.memory import is_out_of_memory, too_large_for_memory
 from mcu_core.base.upstream_logs import upstream_logs_hidden
+from mcu_core.codegen.bundle.packaging import link_artifact
 from mcu_core.compiler.accuracy_check import check_accuracy
 from mcu_core.compiler.configuration import configure
+from mcu_core.compiler.flash_advice import four_bit_advice
 from mcu_core.compiler.graph_passes import run_passes
 from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.data.calibration import (
@@ -152,11 +154,26 @@ class Pipeline:
         return self._run("Optimising", self.backend.run_passes, self.imported)
 
     @cached_property
+    def checked(self) -> Any:
+        """`lowered`, once it has been compared with the float model, if there is one."""
+        if not isinstance(self.imported, Graph):
+            self._run("Checking", check_accuracy, self.prepared, self.lowered, self.calibration)
+        return self.lowered
+
+    @cached_property
     def artifacts(self) -> tuple[Artifact, ...]:
         lowered = self.lowered
         samples = () if self.context.stream else self.calibration[:_CHECKED_SAMPLES]
         self.context = dataclasses.replace(self.context, samples=samples)
-        return tuple(self._run("Generating code", self.backend.serialize, lowered))
+        try:
+            return tuple(self._run("Generating code", self.backend.serialize, lowered))
+        except BudgetError as error:
+            if error.memory != "flash" or isinstance(self.imported, Graph):
+                raise
+            arguments = (self.backend, self.prepared, self.calibration)
+            advice = self._run("Trying 4-bit weights", four_bit_advice, *arguments)
+            error.args = (f"{error}{advice}",)
+            raise
 
     def _run(self, task: str, stage: Callable[..., T], *arguments: Any) -> T:
         self.context.diagnostics.progress(task, 0, 1)
@@ -178,7 +195,7 @@ class Pipeline:
             return _assemble(self.backend, self.context, self.signature, self.artifacts)
         from mcu_core.storage.torch_graphs import program_artifact
 
-        self._run("Checking", check_accuracy, self.prepared, self.lowered, self.calibration)
+        self.checked  # noqa: B018  It warns, or stops a strict compile, before code is generated.
         artifacts = [
             *self.artifacts,
             program_artifact("float", self.prepared),
@@ -231,6 +248,8 @@ def _assemble(
     backend: Backend[Any], context: Context, signature: Signature, artifacts: Sequence[Artifact]
 ) -> Build:
     first = artifacts[0]
+    if any(artifact.kind == "c" for artifact in artifacts):
+        artifacts = [*artifacts, link_artifact(context.name)]
     return Build(
         name=context.name,
         backend=backend.name,

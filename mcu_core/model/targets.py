@@ -1,6 +1,8 @@
 """Targets as plain data, so that a saved build can be simulated without its backend."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from mcu_core.model.chips import Chip
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,11 @@ class Target:
     toolchain: Toolchain | None = None
     board: Board | None = None
     properties: dict[str, int | float | str] = field(default_factory=dict)
+    chip: Chip | None = None  # set if the target is a whole chip
+
+    def in_chip(self, chip: Chip) -> "Target":
+        """This core or NPU, as part of a chip."""
+        properties = {**self.properties, "clock_mhz": chip.clock_mhz}
+        return replace(
+            self, name=chip.name, description=chip.description, properties=properties, chip=chip
+        )

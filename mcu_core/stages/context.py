@@ -8,6 +8,7 @@ from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import warn
 from mcu_core.base.options import option
 from mcu_core.base.strict_json import json_ready
+from mcu_core.model.chips import Chip
 from mcu_core.model.stream import Stream
 from mcu_core.model.targets import Target
 from mcu_core.stages.kernels import KernelLibrary
@@ -58,6 +59,7 @@ class Context:
     compile_options: CompileOptions = field(default_factory=CompileOptions)
     quantizer_options: Mapping[str, Any] = field(default_factory=dict)  # by the quantizer's name
     stream: Stream | None = None
+    chip: Chip | None = None  # whose memories are the default budgets
     # Whether the model came in integers. Its bytes must then be kept, so only exact passes run.
     keep_bytes: bool = False
     # For Serialize: a few typical inputs of the lowered program, if there are any.

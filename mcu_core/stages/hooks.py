@@ -10,6 +10,7 @@ from typing import Any
 
 import pluggy
 
+from mcu_core.model.chips import Chip
 from mcu_core.model.targets import Target
 from mcu_core.stages.backend import Backend
 from mcu_core.stages.evaluator import Evaluator
@@ -74,6 +75,12 @@ def mcu_backends() -> Iterable[Backend[Any]]:
 @hookspec
 def mcu_targets() -> Iterable[Target]:
     """Returns `Target` objects, for `compile(target=...)`. Each names its default backend."""
+    return ()
+
+
+@hookspec
+def mcu_chips() -> Iterable[Chip]:
+    """Returns `Chip` objects, whose names serve as targets too. A target of the same name wins."""
     return ()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal
 
 from mcu_core.base.arrays import Array
@@ -68,6 +69,10 @@ class KernelLibrary(ABC):
     priority: int = 0
     # A preprocessor condition under which the kernels build. Elsewhere portable C takes over.
     condition: str = "1"
+    # The parts of that condition, each with the cause to print where it fails.
+    requirements: Mapping[str, str] = MappingProxyType({})
+    # Lines of a Zephyr Kconfig entry that ask for what the kernels need.
+    kconfig: tuple[str, ...] = ()
 
     @abstractmethod
     def supports(self, target: Target) -> bool: ...

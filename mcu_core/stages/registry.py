@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import pluggy
 
 from mcu_core.base.errors import McuError, unknown_name, warn
 from mcu_core.ir.storage import allow_in_graphs
+from mcu_core.model.chips import Chip, read_chip
 from mcu_core.model.targets import Target
 from mcu_core.stages import hooks
 from mcu_core.stages.backend import Backend
@@ -27,7 +30,7 @@ T = TypeVar("T")
 
 # Each is a catalogue of the registry, and has a hook named `mcu_<kind>`.
 KINDS = (
-    *("targets", "backends", "importers", "quantizers", "passes", "operators"),
+    *("targets", "chips", "backends", "importers", "quantizers", "passes", "operators"),
     *("kernel_libraries", "simulators", "timing_models", "evaluators"),
 )
 
@@ -53,10 +56,13 @@ class Catalogue(Mapping[str, T], Generic[T]):
     def __getitem__(self, name: str) -> T:
         if name in self._items:
             return self._items[name]
+        raise self.unknown(name, self._items)
+
+    def unknown(self, name: str, known: Iterable[str]) -> McuError:
         failed = [
             f" The plugin '{key}' failed to load: {why}" for key, why in self._failures.items()
         ]
-        raise McuError(unknown_name(self.kind, name, self._items) + "".join(failed))
+        return McuError(unknown_name(self.kind, name, known) + "".join(failed))
 
     def by_priority(self) -> list[T]:
         """Highest first, and by name among equals."""
@@ -76,13 +82,35 @@ class Catalogue(Mapping[str, T], Generic[T]):
         return len(self._items)
 
 
+class Targets(Catalogue[Target]):
+    """Lists the cores and NPUs. A chip's name, or the path of its TOML file, finds a target too."""
+
+    def __init__(self, chips: Catalogue[Chip], failures: Mapping[str, str]) -> None:
+        super().__init__("target", Target, failures)
+        self._chips = chips
+
+    def __getitem__(self, name: str | os.PathLike[str]) -> Target:
+        name = os.fspath(name) if isinstance(name, os.PathLike) else name
+        if name in self._items:
+            return self._items[name]
+        if str(name).lower().endswith(".toml"):
+            chip = read_chip(Path(name))
+        elif (chip := self._chips.get(str(name).lower())) is None:
+            raise self.unknown(name, [*self._items, *self._chips])
+        for part in filter(None, (chip.core, chip.npu)):
+            if part not in self._items:
+                raise McuError(f"In the chip '{chip.name}': {self.unknown(part, self._items)}")
+        return self._items[chip.npu or chip.core].in_chip(chip)
+
+
 class Registry:
     """`failures` says, by plugin name, why a plugin could not be loaded."""
 
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}
         self.backends = Catalogue[Backend[Any]]("backend", Backend, self.failures)
-        self.targets = Catalogue[Target]("target", Target, self.failures)
+        self.chips = Catalogue[Chip]("chip", Chip, self.failures)
+        self.targets = Targets(self.chips, self.failures)
         self.kernel_libraries = Catalogue[KernelLibrary](
             "kernel library", KernelLibrary, self.failures
         )
