@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mcu_core.stages.kernels import Kernel
+from mcu_cortex_m.kernels.unwinding import with_unwinding
 
 LOW = tuple(f"r{number}" for number in range(8))
 CORE = (*LOW, "r8", "r9", "r10", "r11", "r12", "lr")
@@ -207,7 +208,8 @@ class Assembly:
         digest = hashlib.sha256(f"{summary}{signature}{body}".encode()).hexdigest()
         name = f"{stem}_{digest[:8]}"
         declaration = f"void {name}({signature});"
-        source = _FILE.format(name=name, summary=summary, declaration=declaration, body=body)
+        described = "\n".join(with_unwinding(body.split("\n")))
+        source = _FILE.format(name=name, summary=summary, declaration=declaration, body=described)
         return Function(name, declaration, source, tuple(self._shared.items()))
 
     def share(self, stem: str, lines: Sequence[str]) -> str:
@@ -268,6 +270,12 @@ _FILE = """\
     .type {name}, %function
     .thumb_func
 {name}:
+    .cfi_sections .debug_frame
+    .cfi_startproc
+#ifdef __ARM_FEATURE_BTI_DEFAULT
+    .inst.w 0xF3AF800F /* bti, for a call through a linker's veneer */
+#endif
 {body}
+    .cfi_endproc
     .size {name}, . - {name}
 """

@@ -1,33 +1,44 @@
 """Writes the files of a bundle, and the layout that describes them."""
 
-from collections.abc import Sequence
-from functools import cache
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import jinja2
 import numpy as np
 
+from mcu_core.codegen.bundle.extras import (
+    conversions,
+    golden_run,
+    in_code_section,
+    slow_path_causes,
+)
 from mcu_core.codegen.bundle.layers import LayerWriter
+from mcu_core.codegen.bundle.packaging import build_files
 from mcu_core.codegen.bundle.parts import Parts, condition_of, guarded
+from mcu_core.codegen.bundle.rendering import render
 from mcu_core.codegen.c_text import braces, c_type, comment, identifiers, indent
 from mcu_core.codegen.layout import Buffer, BundleLayout, Layer, Placement
+from mcu_core.codegen.options import CodegenOptions
 from mcu_core.codegen.plan.planner import Plan
 from mcu_core.codegen.plan.schedule import BlockPart, Call
 from mcu_core.ir import Graph
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.memory_format import TensorSpec
+from mcu_core.stages.context import Context
 from mcu_core.stages.kernels import KernelContext
 
 
 def write_bundle(
     graph: Graph,
     plan: Plan,
-    name: str,
-    context: KernelContext,
+    context: Context,
+    kernels: KernelContext,
     requires: Sequence[str],
     header_text: str = "",
 ) -> Artifact:
-    writer = LayerWriter(plan, context)
+    writer, name = LayerWriter(plan, kernels), context.name
+    options: CodegenOptions = context.options
     statements: list[str] = []
     layers: list[Layer] = []
     for step, need in zip(plan.schedule.steps, plan.schedule.needs, strict=True):
@@ -52,25 +63,48 @@ def write_bundle(
         offsets = (plan.offsets[view.block] + view.offset for view in views)
         return [_tensor_fields(spec, at) for spec, at in zip(specs, offsets, strict=True)]
 
-    body = "\n".join(indent(statements))
-    files = _render(
+    body, libraries = "\n".join(indent(statements)), writer.parts.libraries
+    sides = {
+        "input": boundary(graph.input_specs, plan.schedule.inputs),
+        "output": boundary(graph.output_specs, plan.schedule.outputs),
+    }
+    files = _sources(
         writer.parts,
-        name=name,
-        NAME=name.upper(),
-        target=context.target.name,
+        name,
+        options.stage_weights,
         layout=layout,
-        streaming=graph.streaming,
-        sides={
-            "input": boundary(graph.input_specs, plan.schedule.inputs),
-            "output": boundary(graph.output_specs, plan.schedule.outputs),
-        },
-        header_text=header_text,
+        sides=sides,
         body=body,
         used=identifiers(body),
         reset="\n".join(indent(reset)),
+        causes={macro: slow_path_causes(name, x, context.target) for macro, x in libraries.items()},
     )
+    layout = replace(layout, identity=_identity(files))
+    files[f"{name}.h"] = render(
+        "model.h",
+        name,
+        target=comment(context.chip.name if context.chip else context.target.name)[3:-3],
+        layout=layout,
+        streaming=graph.streaming,
+        sides=sides,
+        header_text=header_text,
+        self_test=options.self_test,
+    )
+    scaled = {"input": conversions(graph.input_specs), "output": conversions(graph.output_specs)}
+    files[f"{name}_convert.h"] = render("convert.h", name, scaled=scaled)
+    if options.self_test:
+        golden = golden_run(graph, context.samples)
+        files[f"{name}_self_test.c"] = render("self_test.c", name, golden=golden)
+    files |= build_files(layout, files, libraries.values())
     encoded = {f"c/{path}": text.encode() for path, text in sorted(files.items())}
     return Artifact("c", encoded, graph.input_specs, graph.output_specs, layout.as_details())
+
+
+def _identity(files: Mapping[str, str]) -> int:
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        digest.update(files[path].encode())
+    return int.from_bytes(digest.digest()[:8])
 
 
 def _layer(call: Call, plan: Plan, arena_bytes: int, constant_bytes: int) -> Layer:
@@ -131,56 +165,39 @@ def _tensor_fields(spec: TensorSpec, offset: int) -> dict[str, Any]:
     }
 
 
-@cache
-def _templates() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-
-
-def _render(parts: Parts, **fields: Any) -> dict[str, str]:
-    name = fields["name"]
+def _sources(parts: Parts, name: str, stages_weights: bool, **fields: Any) -> dict[str, str]:
+    """Every source but the public header."""
 
     def fill(template: str, **more: Any) -> str:
-        return _templates().get_template(f"{template}.j2").render(**fields, **more)
+        return render(template, name, libraries=parts.libraries, **fields, **more)
 
-    files = {
-        f"{name}.h": fill("model.h"),
-        f"{name}.c": fill(
-            "model.c",
-            includes=guarded(parts.includes.items()),
-            declarations=guarded(parts.declarations.items(), "\n\n"),
-        ),
-        f"{name}_config.h": fill("config.h", libraries=parts.libraries),
-    }
+    model = fill(
+        "model.c",
+        includes=guarded(parts.includes.items()),
+        declarations=guarded(parts.declarations.items(), "\n\n"),
+        stages_weights=stages_weights,
+    )
+    files = {f"{name}.c": in_code_section(".c", model, name), f"{name}_config.h": fill("config.h")}
     constants = parts.constants.values()
     declared = guarded((f"extern {each.declaration};", each.guards) for each in constants)
     files[f"{name}_constants.h"] = fill("constants.h", declarations=declared)
     definitions = []
     for each in constants:
-        aligned = f"{name.upper()}_ALIGNED({each.alignment}) " if each.alignment else ""
+        placed = f"{name.upper()}_ALIGNED({each.alignment}) " if each.alignment else ""
         if each.section:
-            aligned += f'{name.upper()}_SECTION("{each.section}") '
-        definitions.append((f"{aligned}{each.declaration} = {each.initializer()};", each.guards))
+            placed += f'{name.upper()}_SECTION("{each.section}") '
+        elif each.is_staged or not stages_weights:
+            placed += f"{name.upper()}_IN_WEIGHTS "
+        definitions.append((f"{placed}{each.declaration} = {each.initializer()};", each.guards))
     files[f"{name}_constants.c"] = fill(
         "constants.c",
         definitions=guarded(definitions, "\n\n"),
         has_sections=any(each.section for each in constants),
     )
-
     for path, (text, guards) in parts.sources.items():
-        if path in files or "/" in path or not path.endswith((".c", ".h", ".S")):
+        if path in (*files, f"{name}.h") or "/" in path or not path.endswith((".c", ".h", ".S")):
             raise ValueError(f"a kernel's source cannot be named '{path}'")
-        condition = condition_of(guards)
-        wrapped = {"text": text.strip("\n"), "condition": condition, "suffix": path[-2:]}
-        files[path] = fill("guarded", **wrapped) if condition else text
-
-    listed = {kind: sorted(p for p in files if p.endswith(f".{kind}")) for kind in "cS"}
-    files["CMakeLists.txt"] = fill("CMakeLists.txt", **listed)
-    files["zephyr/CMakeLists.txt"] = fill("zephyr.cmake", **listed)
-    files["zephyr/module.yml"] = fill("module.yml")
+        condition = condition_of(guards) or ("" if path.endswith(".h") else "1")
+        wrapped = {"text": in_code_section(path, text, name).strip("\n"), "suffix": path[-2:]}
+        files[path] = fill("guarded", condition=condition, **wrapped) if condition else text
     return files

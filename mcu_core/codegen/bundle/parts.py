@@ -43,6 +43,11 @@ class Constant:
     section: str = ""
 
     @property
+    def is_staged(self) -> bool:
+        """Whether it is only copied from, as staging names such constants."""
+        return "_stored_" in self.name
+
+    @property
     def declaration(self) -> str:
         return f"const {c_type(self.values.dtype.name)} {self.name}[{self.values.size}]"
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from mcu_core import hookimpl
 from mcu_core.model.targets import Target
 from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
+from mcu_cortex_m.kernels import requirements as needs
 
 if TYPE_CHECKING:
     from mcu_core.ir import Op
@@ -16,7 +17,10 @@ class HeliumKernels(KernelLibrary):
     name = "helium"
     description = "Assembly for Helium (MVE), generated for each layer's shape"
     priority = 20
-    condition = "defined(__GNUC__) && defined(__ARM_FEATURE_MVE) && !defined(__ARM_BIG_ENDIAN)"
+    requirements = needs.HELIUM
+    condition = needs.all_of(requirements)
+    # Zephyr turns Helium on only with the FPU, whose registers it shares.
+    kconfig = ("select FPU if CPU_HAS_FPU", "imply FPU_SHARING")
 
     def supports(self, target: Target) -> bool:
         return "mve" in target.features

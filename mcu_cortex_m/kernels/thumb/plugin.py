@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from mcu_core import hookimpl
 from mcu_core.model.targets import Target
 from mcu_core.stages.kernels import Kernel, KernelContext, KernelLibrary
+from mcu_cortex_m.kernels import requirements as needs
 
 if TYPE_CHECKING:
     from mcu_core.ir import Op
@@ -16,10 +17,8 @@ class Thumb2Kernels(KernelLibrary):
     name = "thumb2"
     description = "Generated assembly for Cortex-M3"
     priority = 5
-    condition = (
-        "defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_UNALIGNED)"
-        " && !defined(__ARM_BIG_ENDIAN)"
-    )
+    requirements = needs.THUMB2
+    condition = needs.all_of(requirements)
 
     def supports(self, target: Target) -> bool:
         return self.name in target.features
@@ -39,14 +38,16 @@ class DspKernels(Thumb2Kernels):
     name = "dsp"
     description = "Generated assembly for the DSP extension of Cortex-M4, M7 and M33"
     priority = 10
-    condition = f"{Thumb2Kernels.condition} && defined(__ARM_FEATURE_DSP)"
+    requirements = needs.DSP
+    condition = needs.all_of(requirements)
 
 
 class Thumb1Kernels(KernelLibrary):
     name = "thumb1"
     description = "Generated assembly for Cortex-M0+"
     priority = 2
-    condition = "defined(__GNUC__) && defined(__thumb__) && !defined(__ARM_BIG_ENDIAN)"
+    requirements = needs.THUMB
+    condition = needs.all_of(requirements)
 
     def supports(self, target: Target) -> bool:
         return target.instruction_set == "armv6-m"
