@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 BENCH := $(BIN)/python -m tests.benchmarks
 
 .PHONY: help setup tools test-tools demo lint format test test-all conformance conformance-all \
-	executorch-suite bench bench-layers bench-ethos-u bench-npu bench-compile bench-memory
+	executorch-suite bench bench-real bench-layers bench-ethos-u bench-npu bench-compile bench-memory
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -21,7 +21,8 @@ tools:
 	@sh .ci/install-tools gcc libc6-dev gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
 
 test-tools: tools
-	@sh .ci/install-tools g++ cmake clang qemu-system-misc gcc-riscv64-unknown-elf
+	@sh .ci/install-tools g++ cmake clang qemu-system-misc gcc-riscv64-unknown-elf \
+		gdb-multiarch
 
 setup: tools $(READY) ## Make .venv, and install the cross compiler and QEMU where that is possible
 
@@ -55,6 +56,9 @@ executorch-suite: setup ## ExecuTorch's operator suite, through our Tester
 
 bench: setup ## MLPerf Tiny on Cortex-M, beside TFLite Micro with CMSIS-NN (FILES=folder of .tflite)
 	$(BENCH).mlperf $(if $(FILES),--files "$(FILES)")
+
+bench-real: setup ## Scores of pretrained models on real sound and pictures (needs MCU_DATA)
+	$(BENCH).real
 
 bench-layers: setup ## Everyday models against the real CMSIS-NN (needs MCU_CMSIS_NN)
 	$(BENCH).layers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,10 @@ class Build(BuildData):
             with build.runner(simulator, options) as session:
                 return session.profile()
 
-        return worst_profile(self, measure)
+        profile, chip = worst_profile(self, measure), self.target.chip
+        if chip is None or profile.ram_bytes is None:
+            return profile
+        return replace(profile, memories=chip.use(profile.ram_bytes, profile.flash_bytes))
 
     def choose_simulator(
         self, simulator: str | None = None, options: Mapping[str, Any] | None = None

@@ -63,7 +63,8 @@ def _results(
     executor: Executor | None,
 ) -> Generator[IterationResult, None, None]:
     samples = _watch_ranges(build.inputs, (sample.inputs for sample in dataset))
-    if build.stateful or (jobs == 1 and executor is None):
+    is_hardware = name not in GRAPHS and registry().simulators[name].is_hardware
+    if build.stateful or is_hardware or (jobs == 1 and executor is None):
         yield from _run(build, name, options, samples)
         return
     sample_bytes = 4 * sum(spec.nbytes for spec in build.inputs)

@@ -11,6 +11,7 @@ import numpy as np
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import SimulationError
 from mcu_core.model.signature import Signature, is_torch_tensor
+from mcu_core.runtime.saturation import SaturationWatch
 from mcu_core.stages.simulation import Profile, Runner
 
 
@@ -22,6 +23,8 @@ class Session:
         self.runner = runner
         self._signature = signature
         self._close = weakref.finalize(self, runner.close)
+        # One call says little about an output unless most of its values saturate.
+        self._saturation = SaturationWatch(runner.artifact.outputs, share=0.5)
 
     def __enter__(self) -> Self:
         return self
@@ -39,6 +42,8 @@ class Session:
     def run(self, *inputs: Any) -> Any:
         """Takes and returns what the model does. NumPy arrays in give NumPy arrays out."""
         outputs: list[Any] = self.run_arrays(self._signature.logical_inputs(inputs))
+        self._saturation.add(outputs)
+        self._saturation.report()
         if any(map(is_torch_tensor, self._signature.arguments.flatten(inputs))):
             import torch
 

@@ -1,11 +1,12 @@
 """Which checks make up a conformance run, and which of them a backend expects to fail."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 
 from mcu_core.base.errors import McuError, unknown_name
+from mcu_core.base.options import parse_options
 from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.runtime.build import Build
 from mcu_core.stages.registry import registry
@@ -24,6 +25,7 @@ class Check:
     target: str
     step: str
     missing: str | None = None
+    options: tuple[tuple[str, str], ...] = ()  # the simulator's
 
     def __str__(self) -> str:
         return f"{self.case}-{self.backend}-{self.target}-{self.step}"
@@ -60,19 +62,24 @@ class Selection:
     simulators: Sequence[str] = ()
     cases: Sequence[str] = ()
     all_targets: bool = False
+    options: tuple[tuple[str, str], ...] = ()  # for the simulators, which must then be named
 
     def combinations(self) -> list[tuple[str, str]]:
         """Pairs of backend and target. Raises McuError for a wrong name, without loading torch."""
         known = registry()
         for name in self.simulators:
             known.simulators[name]
-        targets = [known.targets[name] for name in dict.fromkeys(self.targets or known.targets)]
+        if self.options and not self.simulators:
+            raise McuError("Options are for a simulator. Name it with --simulator.")
+        targets = {name: known.targets[name] for name in self.targets or known.targets}
         pairs = []
         for name in dict.fromkeys(self.backends or known.backends):
             seen = set()
-            for target in filter(known.backends[name].supports, targets):
+            for given, target in targets.items():
+                if not known.backends[name].supports(target):
+                    continue
                 if self.targets or self.all_targets or target.instruction_set not in seen:
-                    pairs.append((name, target.name))
+                    pairs.append((name, given))
                 seen.add(target.instruction_set)
         if not pairs:
             raise McuError("No chosen backend supports a chosen target. See `mcu list`.")
@@ -86,7 +93,7 @@ class Selection:
         checks = [check for name in names for column in columns for check in _checks(name, *column)]
         if not checks:
             raise McuError("The chosen simulators run none of these cases. See `mcu list`.")
-        return checks
+        return [replace(check, options=self.options) for check in checks]
 
     def case_names(self) -> list[str]:
         names = all_cases()
@@ -105,12 +112,19 @@ class Selection:
         names = [
             name for name in dict.fromkeys((*own, *known.simulators)) if name in known.simulators
         ]
-        names = [name for name in names if name in (self.simulators or names)]
+        unnamed = [name for name in names if not known.simulators[name].is_hardware]
+        names = [name for name in names if name in (self.simulators or unnamed)]
         build = _probe(backend, target)
         if build is None:
             return {name: None for name in names if name in own}
         fitting = (known.simulators[name] for name in names)
-        return {s.name: s.missing(build, s.Options()) for s in fitting if not s.why_not(build)}
+        return {
+            each.name: each.missing(
+                build, parse_options(each.Options, dict(self.options), each.name)
+            )
+            for each in fitting
+            if not each.why_not(build)
+        }
 
 
 def all_cases() -> list[str]:

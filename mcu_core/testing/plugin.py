@@ -24,6 +24,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for kind in _FILTERS:
         text = f"only this {kind}; may be repeated"
         group.addoption(f"--mcu-{kind}", action="append", default=[], metavar="NAME", help=text)
+    text = "an option of the named simulator; may be repeated"
+    group.addoption("--mcu-option", action="append", default=[], metavar="KEY=VALUE", help=text)
     group.addoption("--mcu-all", action="store_true", help="not just one target an instruction set")
     group.addoption("--mcu-report", metavar="DIR", help="write conformance.json and .html there")
 
@@ -42,7 +44,8 @@ def _selection(config: pytest.Config) -> Selection:
     from mcu_core.testing.matrix import Selection
 
     backends, targets, simulators, cases = (config.getoption(f"mcu_{kind}") for kind in _FILTERS)
-    return Selection(backends, targets, simulators, cases, config.getoption("mcu_all"))
+    options = tuple(pair.partition("=")[::2] for pair in config.getoption("mcu_option"))
+    return Selection(backends, targets, simulators, cases, config.getoption("mcu_all"), options)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -76,5 +79,5 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     check = getattr(getattr(item, "callspec", None), "params", {}).get("mcu_check")
     if check is not None:
-        report.mcu_check = dataclasses.asdict(check)
+        report.mcu_check = {k: v for k, v in dataclasses.asdict(check).items() if k != "options"}
     return report

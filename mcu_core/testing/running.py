@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import pytest
 
-from mcu_core.base.errors import MissingToolError, ModelError
+from mcu_core.base.errors import BudgetError, MissingToolError, ModelError
 from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.compiler.pipeline import Pipeline
 from mcu_core.quantizer.options import QuantizeOptions
@@ -32,7 +32,7 @@ def run_check(check: Check) -> None:
     """For use inside a pytest test. A failure carries a snippet that reproduces it."""
     try:
         _run(check)
-    except MissingToolError as error:
+    except (MissingToolError, BudgetError) as error:
         pytest.skip(f"{check.step}: {error}")
     except Exception as error:
         # A declared refusal leaves the other steps nothing to check.
@@ -67,6 +67,8 @@ def _run(check: Check) -> None:
     if check.case.startswith(KERNEL):
         check_kind(check.case.removeprefix(KERNEL), check.target, check.step)
     elif scenario := (case := CASES[check.case]).scenario:
+        if registry().simulators[check.step].is_hardware:
+            pytest.skip(f"{check.step}: this case runs several builds at once")
         scenario(case.tester(check.target, check.backend), check.step)
     else:
         tester = _tester(check)
@@ -75,7 +77,7 @@ def _run(check: Check) -> None:
         elif check.step == PLACEMENT:
             tester.serialize().check_placement()
         else:
-            tester.simulate(check.step).compare()
+            tester.simulate(check.step, dict(check.options) or None).compare()
 
 
 @lru_cache(maxsize=1)

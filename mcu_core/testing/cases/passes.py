@@ -1,6 +1,7 @@
 """Models on which the shared passes have work to do."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ def _pruned(layer: nn.Conv2d, every: int) -> nn.Conv2d:
 
 
 def _pruned_network() -> nn.Module:
-    def forward(m: nn.ModuleDict, x: Tensor) -> Tensor:
+    def forward(m: Any, x: Tensor) -> Tensor:
         first = m.first(x).relu()
         joined = torch.cat([first + m.second(first), m.depthwise(first).relu()], 1)
         result: Tensor = m.last(nn.functional.max_pool2d(joined, 2))
@@ -66,7 +67,7 @@ def _keyword_network(padding: int) -> nn.Module:
 
 
 def _causal_network() -> nn.Module:
-    def forward(m: nn.ModuleDict, x: Tensor) -> Tensor:
+    def forward(m: Any, x: Tensor) -> Tensor:
         x = m.first(nn.functional.pad(x, (2, 0))).relu()
         x = x + m.second(nn.functional.pad(x, (6, 0))).relu()
         result: Tensor = m.last(x[..., -1])
