@@ -41,6 +41,11 @@ def debug_build(
     """Traces the first `samples` of the data. `options` are pass marks, and the simulator's."""
     if samples < 1:
         raise McuError(f"Debugging needs at least one sample, not {samples}.")
+    if build.streaming:
+        raise McuError(
+            "A streaming build gives the bytes of the windowed one, whose layers can be compared "
+            "with float. Compile without stream, and debug that build."
+        )
     others = simulator_options_of(build, simulator)
     shares, simulator_options = share_options({"marks": Thresholds}, options, others)
     marks = parse_options(Thresholds, shares["marks"], "debug")
