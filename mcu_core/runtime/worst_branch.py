@@ -50,7 +50,7 @@ def worst_profile(build: B, profile: Callable[[B], Profile]) -> Profile:
 
 
 def _cost(profile: Profile) -> int | None:
-    cycles: int | None = getattr(profile, "cycles", None)
+    cycles: int | None = profile.cycles
     return cycles or profile.estimated_cycles or profile.instructions
 
 

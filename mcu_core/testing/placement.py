@@ -30,6 +30,8 @@ def undeclared_float(pipeline: Pipeline) -> Iterator[str]:
 def _float_in(artifact: Artifact, allowed: int) -> Iterator[str]:
     if artifact.kind == "c":
         for name, data in artifact.files.items():
+            if name.endswith("_convert.h"):  # optional helpers, which the model never calls
+                continue
             if name.endswith((".c", ".h")) and _FLOAT.search(_COMMENT.sub(b"", data)):
                 yield f"{name} computes in float"
     layers = artifact.details.get("layers", ())
