@@ -67,6 +67,17 @@ def _checked_index(indices: Tensor, count: int, from_end: bool) -> Tensor:
     return indices.long() % count
 
 
+@_define("to_fixed_point(Tensor x, int bits) -> Tensor")
+def _to_fixed_point(x: Tensor, bits: int) -> Tensor:
+    """An input as it is stored: in int32, with so many bits below the point."""
+    return (x.double() * 2**bits).round().clamp(-(2**31), 2**31 - 1).long()
+
+
+@_define("from_fixed_point(Tensor steps, int bits) -> Tensor")
+def _from_fixed_point(steps: Tensor, bits: int) -> Tensor:
+    return steps.float() / 2**bits
+
+
 @_define("scatter(Tensor x, int axis, Tensor indices, Tensor rows) -> Tensor")
 def _scatter(x: Tensor, axis: int, indices: Tensor, rows: Tensor) -> Tensor:
     """As `index_copy`, and of equal indices the last one wins."""

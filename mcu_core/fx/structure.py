@@ -216,11 +216,19 @@ class Structure:
     def _is_stored(self, node: Node) -> bool:
         if node.op == "output" or not is_float(node) or is_fused_padding(node):
             return False
+        if fraction_bits(node) is not None:
+            return False
         if node.op == "get_attr":
             return any(u not in self.roots and node not in parameter_inputs(u) for u in node.users)
         if node in self.roots:
             return self.producer(node) is not node or self._leaves_chain(node)
         return not any(clamp_limits(user) and self.producer(user) is node for user in node.users)
+
+
+def fraction_bits(node: Node) -> int | None:
+    """Set for an input that is stored in fixed point. See `frontend.float_indices`."""
+    readers = (x for x in node.users if name_of(x) == "mcuflow::to_fixed_point")
+    return next((int(arguments_of(x)[1]) for x in readers), None)
 
 
 def is_fused_padding(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Operators that move values. Each works in the order that its input's bytes already have."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -110,3 +111,16 @@ def cast(call: Call) -> View:
             bound = call.out.constant(np.full((1,) * len(x.shape), limit), INDEX)
             x = call.out.emit(IntegerArithmetic, [x, bound], x.shape, function=function)
     return call.input.on(x)
+
+
+def to_fixed_point(call: Call) -> View:
+    """The input is stored in that form, so only its scale goes."""
+    x = call.input.tensor
+    return call.input.on(call.out.emit(ir.Reshape, [x], x.shape, INDEX))
+
+
+def from_fixed_point(call: Call) -> View:
+    step = 2.0 ** -call.args[1]
+    view = cast(replace(call, grid=replace(call.grid, scale=call.grid.scale / step)))
+    x = view.tensor
+    return view.on(call.out.emit(ir.Reshape, [x], x.shape, Grid(step, 0, "int32")))

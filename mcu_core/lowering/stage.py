@@ -29,6 +29,7 @@ from mcu_core.fx.structure import (
     Chain,
     chain_roots,
     clamp_limits,
+    fraction_bits,
 )
 from mcu_core.ir.grids import Grid
 from mcu_core.lowering.call import Call, array_of
@@ -137,6 +138,8 @@ class _Lowering:
         grid = _grid_after(node) or integer_grid(dtype_of(node))
         if is_float(node) and not node.users:
             grid = Grid(1.0)
+        elif (bits := fraction_bits(node)) is not None:
+            grid = Grid(2.0**-bits, 0, "int32")
         elif dtype_of(node) == torch.int16 and INDEX_BOUND not in node.meta:
             grid = Grid(1.0, 0, "int16")
         tensor = self.out.tensor(name, [shape_of(node)[axis] for axis in order], grid)

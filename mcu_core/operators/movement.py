@@ -12,6 +12,10 @@ OPERATORS = [
         lowerings=lambda: [
             Lowering("reshape", lowering.movement.reshape),
             Lowering("_to_copy", lowering.movement.cast),
+            Lowering("mcuflow::to_fixed_point", lowering.movement.to_fixed_point),
+            Lowering(
+                "mcuflow::from_fixed_point", lowering.movement.from_fixed_point, writes_int16=True
+            ),
         ],
     ),
     Operator(

@@ -14,6 +14,7 @@ from mcu_core.base.errors import DataError, ModelError
 from mcu_core.frontend import check_prepared, prepare
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
+from mcu_core.frontend.float_indices import with_exact_indices
 from mcu_core.fx.builder import arguments_of, constant_of, name_of, set_source
 from mcu_core.fx.structure import RECURRENT, SELECTING, WEIGHTED, Structure, parameter_inputs
 from mcu_core.ir.grids import Grid, Range
@@ -40,9 +41,10 @@ def prepare_qat(
     examples = (example_inputs,) if is_tensor(example_inputs) else tuple(example_inputs)
     program = prepare(model, examples)
     signature = program.signature
-    check_prepared(model, program, [signature.physical_inputs(signature.logical_inputs(examples))])
+    samples = [signature.physical_inputs(signature.logical_inputs(examples))]
+    check_prepared(model, program, samples)
     with isolated():
-        return QatModule(decompose(program), per_channel_linear)
+        return QatModule(decompose(with_exact_indices(program, samples)), per_channel_linear)
 
 
 def _rounded(x: Tensor, scale: Tensor | float, low: float, high: float) -> Tensor:

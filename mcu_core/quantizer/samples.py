@@ -12,7 +12,7 @@ from torch.fx import Node
 from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import DataError
 from mcu_core.fx.builder import shape_of
-from mcu_core.fx.structure import Structure
+from mcu_core.fx.structure import Structure, fraction_bits
 from mcu_core.quantizer.batching import Run
 from mcu_core.quantizer.number_types import TRANSFORMS
 from mcu_core.stages.programs import TorchProgram
@@ -41,10 +41,12 @@ def sound_inputs(structure: Structure, state_count: int) -> list[int]:
 def calls_of(program: TorchProgram, calibration: Calibration) -> Iterator[list[Tensor]]:
     """The graph's arguments for each sample: its inputs, and the state that it meets."""
     states = [torch.tensor(state.initial) for state in program.states]
+    inputs = program.module.graph.find_nodes(op="placeholder")
+    may_index = any(fraction_bits(node) is not None for node in inputs)
     for index, sample in enumerate(calibration):
         arguments = [*map(torch.tensor, sample), *states]
         # Running alone also shows which sample has a bad index.
-        if states or not all(x.is_floating_point() for x in arguments):
+        if states or may_index or not all(x.is_floating_point() for x in arguments):
             try:
                 states = list(program.module(*arguments)[len(program.signature.outputs) :])
             except (IndexError, RuntimeError) as error:

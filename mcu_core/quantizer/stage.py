@@ -9,6 +9,7 @@ from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import DataError, McuError
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
+from mcu_core.frontend.float_indices import with_exact_indices
 from mcu_core.fx.builder import name_of
 from mcu_core.fx.structure import Structure
 from mcu_core.ir.grids import Range
@@ -47,7 +48,9 @@ def quantize_program(
 class _Quantization:
     def __init__(self, original: FloatProgram, calibration: Calibration, context: Context) -> None:
         self.original = original
-        self.program = program = original if original.learned_ranges else decompose(original)
+        self.program = program = original
+        if not original.learned_ranges:
+            self.program = program = decompose(with_exact_indices(original, calibration))
         self.calibration, self.context = calibration, context
         self.options: QuantizeOptions = context.options
         self.structure = Structure(program.module.graph)

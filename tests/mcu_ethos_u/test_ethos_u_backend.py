@@ -98,6 +98,16 @@ def test_the_option_weights_decides_the_scales_of_linear_layers():
     ]
 
 
+def test_linear_weights_share_a_scale_only_where_that_is_harmless():
+    uneven = nn.Sequential(nn.Linear(16, 8, bias=False), nn.Linear(8, 4, bias=False))
+    with torch.no_grad():
+        uneven[0].weight[1:] /= 40
+        uneven[1].weight[:, 0] /= 40
+    compiled = pipeline(uneven, (1, 16))
+    assert compiled.lowered.ops[0].rescale.per_channel
+    assert worst_error(compiled) < 0.02
+
+
 def test_optimizing_for_size_saves_sram():
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 4, 3))
     image = Input((1, 3, 32, 32), channels_last=True)

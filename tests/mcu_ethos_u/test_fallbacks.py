@@ -155,7 +155,8 @@ def test_max_pools_whose_last_window_ceil_mode_drops():
     assert worst_error(compiled, "npu") < 0.02
 
 
-def test_indices_in_a_float_input_are_right_or_warned_of():
+@pytest.mark.parametrize("io", ["int8", pytest.param("float", marks=pytest.mark.slow)])
+def test_indices_in_a_float_input_are_not_rounded(io, qemu):
     model = Model(
         lambda m, x: m.table(x[:, 0].long()) * x[:, 1:].tanh(), table=nn.Embedding(900, 4)
     )
@@ -164,5 +165,37 @@ def test_indices_in_a_float_input_are_right_or_warned_of():
         token = torch.randint(900, (3, 1), generator=rng)
         return torch.cat([token, torch.randn(3, 4, generator=rng)], 1)
 
-    compiled = pipeline(model, row)
-    assert compiled.build.warnings or worst_error(compiled, "npu") < 0.03
+    compiled = pipeline(model, row, io=io)
+    assert worst_error(compiled, "npu") < 0.03
+    assert_same_bytes(compiled.build, draw([row], 2, 2))
+
+
+def test_calls_that_differ_in_scale_or_alpha_are_not_merged():
+    def body(m, x):
+        return F.elu(x), F.elu(x, 0.9), x.sigmoid(), torch.cat([x.sigmoid(), 3 * x], 1)
+
+    compiled = pipeline(Model(body), (2, 8))
+    assert not compiled.build.fallbacks
+    assert worst_error(compiled, "npu") < 0.02
+
+
+def test_a_mask_that_is_broadcast():
+    model = Model(lambda m, x, mask: x.masked_fill(mask, 1.0))
+    compiled = pipeline(model, (4, 8), lambda rng: torch.rand(8, generator=rng) > 0.5)
+    assert worst_error(compiled, "npu") < 0.02
+
+
+@pytest.mark.parametrize("target", [U55, pytest.param(U85, marks=pytest.mark.slow)])
+def test_a_threshold_is_exact_on_every_level(target):
+    def body(m, x):
+        return [f(x, limit) for f in (torch.gt, torch.ge) for limit in (0.5, 1.0, -0.7)]
+
+    build = pipeline(Model(body), (256,), target=target).build
+    (spec,) = build.inputs
+    levels = (torch.arange(-128, 128) - spec.zero_point) * spec.scale
+    assert all(map(torch.equal, build.run(levels), body(None, levels)))
+
+
+def test_infinity_is_refused_with_its_line():
+    with pytest.raises(mcu.McuError, match=r"'log' \(\w+.py:\d+.*infinity"):
+        pipeline(Model(lambda m, x: x.relu().log()), (1, 8)).build  # noqa: B018

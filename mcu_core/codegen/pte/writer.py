@@ -29,7 +29,7 @@ def with_float_boundary(graph: ir.Graph) -> ir.Graph:
 
 def _as_float(spec: TensorSpec) -> TensorSpec:
     is_real = spec.scale is not None and np.dtype(spec.dtype).kind == "f"
-    if is_real and spec.storage in QUANTIZED:
+    if is_real and spec.storage in (*QUANTIZED, "int32"):
         return replace(spec, storage="float32", grid=spec.storage)
     return spec
 
@@ -83,9 +83,19 @@ class PteWriter(ABC):
             return value
         assert spec.scale is not None
         real = self.builder.temporary(value.shape)
-        self.quantize(real, spec.scale, spec.zero_point, value)
+        if value.dtype == "int32":
+            self._to_fixed_point(real, spec.scale, value)
+        else:
+            self.quantize(real, spec.scale, spec.zero_point, value)
         self._own(f"quantize {spec.name}")
         return real
+
+    def _to_fixed_point(self, real: Value, scale: float, out: Value) -> None:
+        steps = self.builder.binary("mul", real, 1 / scale)
+        # The upper limit is the largest float32 that fits int32.
+        self.builder.call("aten::clamp.out", steps, -(2.0**31), 2.0**31 - 128, out=steps)
+        rounded = self.builder.temporary(steps.shape)
+        self.builder.cast(self.builder.call("aten::round.out", steps, out=rounded), out)
 
     def _output(self, tensor: ir.Tensor, spec: TensorSpec) -> Value:
         value = self._values[tensor].reshape(spec.physical_shape)
