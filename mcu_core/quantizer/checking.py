@@ -1,10 +1,15 @@
 """Compares a decomposed graph with the float graph that it came from."""
 
 import numpy as np
+from torch.fx import Interpreter, Node
 
 from mcu_core.base.arrays import Array, Calibration
 from mcu_core.base.errors import ModelError
+from mcu_core.base.origin import read_origin
 from mcu_core.frontend.checking import agree
+from mcu_core.frontend.exporting import describe
+from mcu_core.fx.builder import arguments_of, is_float, name_of
+from mcu_core.quantizer.samples import calls_of
 from mcu_core.stages.programs import FloatProgram, TorchProgram
 
 _CHECKED_SAMPLES = 16
@@ -18,10 +23,29 @@ def _results(program: TorchProgram, samples: Calibration) -> list[Array]:
 def check_decomposed(program: FloatProgram, decomposed: FloatProgram, samples: Calibration) -> None:
     """Stops if decomposition changed a result."""
     results = [_results(each, samples[:_CHECKED_SAMPLES]) for each in (program, decomposed)]
-    for spec, wanted, rewritten in zip(program.signature.outputs, *results, strict=False):
+    outputs = zip(program.signature.outputs, *results, strict=False)
+    for index, (spec, wanted, rewritten) in enumerate(outputs):
         if not np.isfinite(wanted).all() or not agree(rewritten, wanted):
+            blame = _first_to_overflow(program, samples[:_CHECKED_SAMPLES], index)
             raise ModelError(
                 f"The output '{spec.name}' cannot be computed in integers: it depends on "
-                "infinite, undefined or extreme values. Mask values only before a softmax, and "
-                "keep divisors and the arguments of logarithms away from zero."
+                f"infinite, undefined or extreme values.{blame} Mask values only before a softmax, "
+                "and keep divisors and the arguments of logarithms away from zero."
             )
+
+
+def _first_to_overflow(program: FloatProgram, samples: Calibration, output: int) -> str:
+    """A sentence that names the operator from which an output's infinity or NaN comes, if any."""
+    run = Interpreter(program.module, garbage_collect_values=False)
+
+    def is_infinite(node: Node) -> bool:
+        return bool(name_of(node)) and is_float(node) and not run.env[node].isfinite().all()
+
+    node = arguments_of(program.module.graph.output_node())[0][output]
+    for arguments in calls_of(program, samples):
+        run.run(*arguments)
+        if is_infinite(node):
+            while source := next(filter(is_infinite, node.all_input_nodes), None):
+                node = source
+            return f" '{name_of(node)}' ({describe(read_origin(node.meta))}) gives infinity or NaN."
+    return ""
