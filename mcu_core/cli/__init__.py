@@ -53,6 +53,9 @@ def run_command(arguments: Sequence[str]) -> int:
                 import traceback
 
                 traceback.print_exc()
+            if isinstance(error, OSError) and error.filename and not isinstance(error, McuError):
+                tell("error", f"Cannot use {error.filename}: {error.strerror}. Check the path.")
+                return 2
             if isinstance(error, McuError | OSError):
                 tell("error", str(error))
                 return 1 if isinstance(error, AccuracyError) else 2

@@ -7,6 +7,7 @@ from typing import Any
 
 from mcu_core.base import limits
 from mcu_core.base.errors import ModelError
+from mcu_core.base.paths import given_path
 from mcu_core.stages.importer import Importer
 from mcu_core.stages.registry import registry
 
@@ -36,7 +37,7 @@ def importer_for(source: Any) -> Importer:
 
 
 def checked_path(path: Path) -> Path:
-    if not path.is_file():
+    if not given_path(path, ModelError).is_file():
         raise ModelError(f"The model file {path} does not exist. {FIX}")
     fix = "No microcontroller holds that: use a smaller model."
     limits.check_size(path, path.stat().st_size, limits.MAX_MODEL_FILE_BYTES, ModelError, fix)

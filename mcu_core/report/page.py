@@ -12,10 +12,12 @@ from mcu_core.storage import atomic
 _MARK = '<meta name="generator" content="mcuflow">'
 
 
-def _figure(value: float | None) -> str:
+def _figure(value: object) -> str:
     if value is None or isinstance(value, jinja2.Undefined):
         return ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def render(report: Report) -> str:
@@ -35,6 +37,8 @@ def render(report: Report) -> str:
 
 def write_page(report: Report, path: Path) -> None:
     """Replaces only an earlier report."""
-    if path.is_file() and path.stat().st_size and _MARK.encode() not in path.read_bytes()[:1000]:
+    with atomic.writing(path):
+        present = path.read_bytes() if path.is_file() else b""
+    if present and _MARK.encode() not in present[:1000]:
         raise McuError(f"{path} exists and is not a report. Choose another name.")
     atomic.write_text(path, render(report))

@@ -8,6 +8,7 @@ import numpy as np
 
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.base.errors import DataError
+from mcu_core.base.paths import given_path
 from mcu_core.data.arrays import StoredArray, open_npy, open_npz
 from mcu_core.model.memory_format import TensorSpec
 from mcu_core.results.iteration import IterationResult
@@ -19,7 +20,7 @@ Specs = Sequence[TensorSpec] | None
 def open_runs(paths: Sequence[Path], specs: Specs) -> list[Iterator[RunResults]]:
     """`specs` are a build's outputs. They, or else the other file, say what one iteration is."""
     for path in paths:
-        if not path.exists():
+        if not given_path(path, DataError).exists():
             raise DataError(f"{path} does not exist. Name results, a .npy, a .npz or a .bin.")
     shapes = {spec.name: spec.shape for spec in specs or ()}
     saved = [path for path in paths if path.suffix.lower() not in (".npy", ".npz", ".bin")]

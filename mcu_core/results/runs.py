@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from mcu_core.base.errors import DataError, unknown_name
+from mcu_core.base.paths import given_path
 from mcu_core.data.sources import in_natural_order
 from mcu_core.results import polygraphy_format as polygraphy
 from mcu_core.results.iteration import IterationResult
@@ -151,7 +152,7 @@ def _read(opener: polygraphy.Opener, where: str) -> RunResults:
 
 
 def _files(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
+    if not given_path(path, DataError).is_dir():
         return iter([path])
     names = in_natural_order(file.name for file in path.glob("[!.]*.json"))
     if not names:

@@ -3,10 +3,10 @@
 import os
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 from typing import IO, Self
 
 from mcu_core.base.errors import DataError
+from mcu_core.base.paths import given_path
 from mcu_core.results import polygraphy_format as polygraphy
 from mcu_core.results.runs import Location, RunResults
 from mcu_core.storage import atomic
@@ -20,7 +20,7 @@ class ResultWriter:
     """
 
     def __init__(self, path: Location) -> None:
-        self._path = Path(path)
+        self._path = given_path(path, DataError)
         self._is_folder = self._path.is_dir() or (
             not self._path.exists()
             and (os.fspath(path).endswith(("/", os.sep)) or not self._path.suffix)
@@ -38,7 +38,9 @@ class ResultWriter:
                 raise DataError(message) from None
 
     def __enter__(self) -> Self:
-        if not self._is_folder:
+        if self._is_folder:
+            atomic.remove_abandoned_drafts(self._path)
+        else:
             self._file = self._stack.enter_context(atomic.replacing(self._path))
         return self
 

@@ -21,6 +21,10 @@ FORMAT_VERSION = 1
 COMPILE_AGAIN = "Restore the build, or compile the model again."
 
 
+class NewerFormatError(BuildError):
+    """A later release wrote the build."""
+
+
 class ArtifactRecord(BaseModel):
     kind: str
     files: dict[str, str]  # path to SHA-256
@@ -88,7 +92,7 @@ class Manifest(BaseModel):
         if not isinstance(version, int) or document.get("format") != FORMAT:
             raise BuildError(f"{where} is not an mcuflow manifest. Name a build's folder.")
         if version > FORMAT_VERSION:
-            raise BuildError(
+            raise NewerFormatError(
                 f"{where} has format version {version}, and this mcuflow reads up to "
                 f"{FORMAT_VERSION}. Upgrade mcuflow."
             )

@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 import mcu_core as mcu
 from mcu_core.base import limits
 from mcu_core.ir.storage import KIND, load_graph
+from mcu_core.report import gather, write_page
 from mcu_core.storage import atomic
 from tests.support import small
 from tests.support.fuzzing import damaged
@@ -137,3 +140,74 @@ def test_a_damaged_graph_loads_or_is_refused(data):
         assert load_graph(mcu.Artifact(KIND, files)).ops
     except mcu.McuError as error:
         assert "damaged" in str(error)
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"format": ', b"[]", b"\xff\x00", None])
+def test_a_build_with_a_damaged_manifest_can_be_compiled_again(saved, damage):
+    (saved / "manifest.json").unlink()
+    if damage is not None:
+        (saved / "manifest.json").write_bytes(damage)
+    (saved / "notes.txt").write_text("mine")
+    (saved / "c" / "main.c").write_text("mine")
+    with pytest.warns(mcu.McuWarning, match=r"kept, .*: c/main\.c\. Delete"):
+        small.classifier().save(saved)
+    assert mcu.load(saved) == small.classifier()
+    assert (saved / "notes.txt").read_text() == (saved / "c" / "main.c").read_text() == "mine"
+
+
+def test_a_newer_releases_build_is_left_alone(saved):
+    edit_manifest(saved, format_version=99)
+    with pytest.raises(mcu.McuError, match="left alone"):
+        small.classifier().save(saved)
+
+
+HOLD_DRAFTS = """
+import pathlib, sys
+from mcu_core.storage import atomic
+out = pathlib.Path(sys.argv[1])
+with atomic.draft_of(out, is_folder=True) as draft, atomic.replacing(out.with_suffix(".json")):
+    (draft / "model.c").write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_save_removes_the_drafts_of_killed_saves_and_no_others(tmp_path):
+    (tmp_path / ".mine.tmp").write_text("mine")
+    command = [sys.executable, "-c", HOLD_DRAFTS, tmp_path / "other"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as saving:
+        saving.stdout.readline()
+        small.classifier().save(tmp_path / "out")
+        while_alive = len(list(tmp_path.glob(".other*")))
+        saving.kill()
+    assert while_alive == 2
+    small.classifier().save(tmp_path / "out")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".mine.tmp", "out"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda path: small.classifier().save(path),
+        lambda path: small.classifier().save(path / "inner"),
+        mcu.load,
+        lambda path: mcu.load(path / "manifest.json"),
+        mcu.ResultWriter,
+        mcu.RunResults().save,
+        mcu.RunResults.load,
+        mcu.AccuracyResults.load,
+        lambda path: mcu.Dataset.open(path, small.classifier().inputs),
+        lambda path: mcu.compile(f"{path}.tflite"),
+        lambda path: mcu.compile(f"{path}.onnx"),
+        lambda path: mcu.compile(f"{path}.pt2"),
+        lambda path: write_page(gather(small.classifier(), None, "reference"), path),
+    ],
+)
+def test_a_name_too_long_for_the_file_system_gets_a_clear_error(tmp_path, use):
+    with pytest.raises(mcu.McuError, match="name too long"):
+        use(tmp_path / ("n" * 300))
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_longest_name_that_the_file_system_takes_can_be_saved(tmp_path):
+    assert mcu.load(small.classifier().save(tmp_path / ("😀" * 63))) == small.classifier()
