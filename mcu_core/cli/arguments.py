@@ -49,6 +49,10 @@ Preprocess = Annotated[
 Subset = Annotated[int | None, typer.Option(min=1, help="Use this many samples, chosen by --seed.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of --subset.")]
 Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Simulator processes.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers share the samples."),
+]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .tflite, .onnx or .pt2 file, or file.py:function.")
 ]

@@ -5,12 +5,12 @@ import multiprocessing
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from mcu_core.base.arrays import Array, Step
-from mcu_core.base.errors import McuError, warn
+from mcu_core.base.errors import McuError, SimulationError, warn
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.data.dataset import Dataset
 from mcu_core.data.recordings import samples_for
@@ -47,10 +47,15 @@ def run_samples(
     assert name is not None
     watch = SaturationWatch(build.outputs)
     with closing(_results(build, dataset, name, options, jobs, executor)) as results:
-        for result in results:
-            if name != "float":
-                watch.add(list(result.values()))
-            yield result
+        try:
+            for result in results:
+                if name != "float":
+                    watch.add(list(result.values()))
+                yield result
+        except BrokenExecutor:
+            raise SimulationError(
+                "A worker process died, as happens when memory runs out. Use fewer jobs."
+            ) from None
     watch.report()
 
 
