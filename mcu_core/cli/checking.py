@@ -27,17 +27,24 @@ def evaluate(
     jobs: args.Jobs = 1,
     as_json: args.Json = False,
     verbose: args.Verbose = False,
+    scheduler: args.Scheduler = None,
 ) -> None:
     """Say whether a build is right and fits, with evaluators chosen by name."""
     import mcu_core as mcu
     from mcu_core.base.strict_json import json_ready
+    from mcu_core.runtime.cluster import cluster_executor
 
     build = mcu.load(folder)
     dataset = args.open_data(data, build, preprocess, subset, seed) if data else None
     names = [*(evaluator or ()), *(more_evaluators or ())]
-    with output.progress("Evaluating", len(dataset) if dataset else None) as advance:
-        options = args.key_values(option)
-        evaluations = mcu.evaluate(build, dataset, names, simulator, options, jobs, None, advance)
+    options = args.key_values(option)
+    with (
+        cluster_executor(scheduler) as cluster,
+        output.progress("Evaluating", len(dataset) if dataset else None) as advance,
+    ):
+        evaluations = mcu.evaluate(
+            build, dataset, names, simulator, options, jobs, cluster, advance
+        )
     passed = all(evaluations)
     if as_json:
         results = {
@@ -81,10 +88,12 @@ def debug(
         output.print_json(result.summary() | {"folder": written, "layers": result.rows})
     else:
         output.table(
-            ("layer", "operator", "error", "alone", "saturated", "lowering", "kernel", "note"),
+            ("layer", "type and shape", "operator", "error", "alone", "saturated", "lowering",
+             "kernel", "note"),
             (
-                (row.name, row.operator, row.distance, row.isolated_distance, row.overflow,
-                 row.lowering_steps, row.kernel_mismatches, row.reason)
+                (row.name, build.describe_layer(row.name, row.modules), row.operator, row.distance,
+                 row.isolated_distance, row.overflow, row.lowering_steps, row.kernel_mismatches,
+                 row.reason)
                 for row in result.rows
             ),
             f"{result.samples} sample(s) on {result.simulator}",
@@ -95,10 +104,14 @@ def debug(
             "dim",
         )
         output.table(
-            ("layer", "cause", "distance", "share"),
-            ((x.layer, x.what, x.distance, f"{x.share:.0%}") for x in result.causes[:8]),
+            ("layer", "type and shape", "cause", "distance", "share"),
+            (
+                (x.layer, build.describe_layer(x.layer, x.modules), x.what, x.distance,
+                 f"{x.share:.0%}")
+                for x in result.causes[:8]
+            ),
             "What costs the outputs most",
-        )
+        )  # fmt: skip
         if result.compared_with == "reference":
             output.say(f"Compared with {baseline_note(result.simulator)}.")
         output.verdict(result.passed, "; ".join(result.failures) or "the outputs meet every mark")
@@ -124,15 +137,20 @@ def report(
     jobs: args.Jobs = 1,
     as_json: args.Json = False,
     verbose: args.Verbose = False,
+    scheduler: args.Scheduler = None,
 ) -> None:
     """Write one HTML page: verdict, accuracy, error and cost by layer, arena and fallbacks."""
     import mcu_core as mcu
     from mcu_core.report import gather, write_page
+    from mcu_core.runtime.cluster import cluster_executor
 
     build = mcu.load(folder)
     dataset = args.open_data(data, build, preprocess, subset, seed) if data else None
-    with output.progress("Measuring", len(dataset) if dataset else None) as advance:
-        found = gather(build, dataset, simulator, args.key_values(option), jobs, advance)
+    with (
+        cluster_executor(scheduler) as cluster,
+        output.progress("Measuring", len(dataset) if dataset else None) as advance,
+    ):
+        found = gather(build, dataset, simulator, args.key_values(option), jobs, advance, cluster)
     page = out or folder / "report.html"
     write_page(found, page)
     if as_json:

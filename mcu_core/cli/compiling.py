@@ -169,7 +169,7 @@ def _summarise(build: Build, folder: Path) -> None:
         ((each.artifact, each.operator, each.reason, each.source) for each in build.fallbacks),
         "In float, or off the NPU",
     )
-    output.findings(build.findings)
+    output.findings(build.described_findings())
     paths = (path for artifact in build.artifacts for path in artifact.files)
     entries = dict.fromkeys("".join(path.partition("/")[:2]) for path in paths)
     output.facts([("fallbacks", len(build.fallbacks) or "none"), (str(folder), " ".join(entries))])

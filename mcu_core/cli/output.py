@@ -13,6 +13,7 @@ from rich.text import Text
 from mcu_core.base.errors import McuWarning
 from mcu_core.base.upstream_logs import is_verbose
 
+_SHOWN_ROWS = 20
 _STYLES = {"error": "bold red", "FAIL": "bold red", "warning": "yellow", "PASS": "bold green"}
 
 
@@ -81,7 +82,9 @@ def facts(rows: Iterable[tuple[str, Any]]) -> None:
 def findings(tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
     for title, rows in tables.items():
         headers = list(dict.fromkeys(key for row in rows for key in row))
-        table(headers, ([row.get(key) for key in headers] for row in rows), title)
+        table(headers, ([row.get(key) for key in headers] for row in rows[:_SHOWN_ROWS]), title)
+        if len(rows) > _SHOWN_ROWS:
+            say(f"  ... and {len(rows) - _SHOWN_ROWS:,} more: see --json, or `mcu report`.", "dim")
 
 
 def _bar() -> Progress:

@@ -35,11 +35,13 @@ def run(
     jobs: args.Jobs = 1,
     as_json: args.Json = False,
     verbose: args.Verbose = False,
+    scheduler: args.Scheduler = None,
 ) -> None:
     """Run samples on one or more simulators."""
     import numpy as np
 
     from mcu_core import ResultWriter, RunResults, load
+    from mcu_core.runtime.cluster import cluster_executor
     from mcu_core.runtime.execution import GRAPHS, promised_equal, run_samples
 
     build = load(folder)
@@ -49,10 +51,11 @@ def run(
     equal = promised_equal(build, simulated)
     shown, differing = [], dict.fromkeys(equal[1:], 0)
     with ExitStack() as stack:
+        cluster = stack.enter_context(cluster_executor(scheduler))
         writer = stack.enter_context(ResultWriter(save)) if save else None
         advance = stack.enter_context(output.progress("Running", len(dataset)))
         runs = [
-            stack.enter_context(closing(run_samples(build, dataset, name, own, jobs)))
+            stack.enter_context(closing(run_samples(build, dataset, name, own, jobs, cluster)))
             for name, own in options.items()
         ]
         for index, row in enumerate(zip(*runs, strict=True)):
@@ -123,16 +126,16 @@ def profile(
         output.print_json(json_ready(measured) | more)
         return
     output.table(
-        ("layer", "operator", "kernel", "MACs", "instructions", "est. cycles", "cycles", "RAM",
-         "flash"),
+        ("layer", "type and shape", "operator", "kernel", "MACs", "instructions", "est. cycles",
+         "cycles", "RAM", "flash"),
         (
-            (x.name, x.operator, x.kernel, x.macs or None, x.instructions, x.estimated_cycles,
-             x.cycles,             x.arena_bytes, x.flash_bytes)
+            (x.name, build.describe_layer(x.name, x.modules), x.operator, x.kernel, x.macs or None,
+             x.instructions, x.estimated_cycles, x.cycles, x.arena_bytes, x.flash_bytes)
             for x in measured.layers
         ),
         f"{build.target.name}: the {measured.artifact} artifact on {measured.simulator}",
     )  # fmt: skip
-    output.findings(build.findings)
+    output.findings(build.described_findings())
     show_costs(measured)
 
 

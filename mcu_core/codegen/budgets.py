@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mcu_core.base.errors import BudgetError, McuError
+from mcu_core.base.origin import module_descriptions
 from mcu_core.codegen.flash import Flash
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.codegen.options import CodegenOptions
@@ -43,7 +44,8 @@ class Budgets:
             need, step = max(zip(schedule.needs, schedule.steps, strict=True), key=lambda p: p[0])
             ops = {call.op.name: call.op for call in step.calls if call.op}
             names = ", ".join(f"'{name}'" for name in ops or [step.calls[0].name])
-            modules = ", ".join(dict.fromkeys(m for op in ops.values() for m in op.origin.modules))
+            described = module_descriptions((op.origin, op.outputs[0].shape) for op in ops.values())
+            modules = ", ".join(f"{module}: {text}" for module, text in described.items())
             where = (
                 f" The peak is at {'layers' if len(ops) > 1 else 'layer'} {names}"
                 f"{f' ({modules})' if modules else ''}, with {need:,} bytes in use."

@@ -20,11 +20,12 @@ class Finding:
     line: str
     evidence: str
     advice: str
+    description: str = ""  # the layer's type and shape
 
     def __str__(self) -> str:
         kind = "loss" if self.cause == "quantization" else "error"
         modules = f"modules {', '.join(self.modules)}" if self.modules else ""
-        where = "; ".join(filter(None, (modules, self.line)))
+        where = "; ".join(filter(None, (self.description, modules, self.line)))
         place = f"'{self.layer}' ({where})" if where else f"'{self.layer}'"
         return f"{self.cause.capitalize()} {kind} at {place}: {self.evidence}. {self.advice}"
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -157,6 +158,9 @@ class _Comparison:
             or diagnosis.lowering_fault(rows + ends)
             or (diagnosis.quantization_loss(causes) if failures else None)
         )
+        if finding:
+            described = build.describe_layer(finding.layer, finding.modules)
+            finding = replace(finding, description=described)
         if not integer:
             probes, rows = probes + self._ends, rows + ends
         graphs = (a.files for a in build.artifacts if a.kind.endswith("-graph"))

@@ -154,10 +154,14 @@ def origin_of(node: Node) -> Origin:
     stack: dict[str, Any] = node.meta.get("nn_module_stack") or {}
     paths = [user_path(path) for path, _ in stack.values()]
     modules = tuple(path for path in paths[-1:] if path and "_empty_nn_module_stack" not in path)
-    return Origin("", modules, user_line(node.meta.get("stack_trace") or ""))
+    classes = [str(name).rpartition(".")[2] for _, name in stack.values()]
+    line = user_line(node.meta.get("stack_trace") or "")
+    return Origin("", modules, line, classes[-1] if modules else "")
 
 
 def describe(origin: Origin) -> str:
     """Where an operator comes from, for a message."""
     modules = f"module '{origin.modules[0]}'" if origin.modules else ""
+    if origin.module_type not in ("", origin.line):
+        modules += f", of type {origin.module_type}"
     return f"{origin.line} ({modules})" if origin.line and modules else origin.line or modules

@@ -72,7 +72,8 @@ def nodes_in(arguments: Any) -> list[Node]:
 def merged_origin(first: Origin, last: Origin) -> Origin:
     """The origin of one operator that does the work of two."""
     modules = tuple(dict.fromkeys(first.modules + last.modules))
-    return Origin(last.node, modules, first.line or last.line)
+    module_type = first.module_type if first.modules else last.module_type
+    return Origin(last.node, modules, first.line or last.line, module_type)
 
 
 def zeros_for(value: Any) -> Any:

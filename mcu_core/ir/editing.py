@@ -32,7 +32,7 @@ class GraphEditor:
         self, output: Tensor, kind: type[Op], inputs: Sequence[Tensor], **fields: Any
     ) -> Tensor:
         near = next((self._ops[x] for x in (output, *inputs) if x in self._ops), None)
-        origin = Origin("", near.origin.modules, near.origin.line) if near else Origin()
+        origin = near.origin.without_node() if near else Origin()
         name = self._ops[output].name if output in self._ops else output.name
         op = kind(name=name, inputs=tuple(inputs), outputs=(output,), origin=origin, **fields)
         self._ops[output] = op

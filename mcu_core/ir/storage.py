@@ -14,6 +14,7 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.array_packs import ArrayPack, unpack_arrays
 from mcu_core.base.errors import BuildError, ModelError, warn
+from mcu_core.base.origin import module_descriptions
 from mcu_core.base.strict_json import json_ready
 from mcu_core.ir import ops
 from mcu_core.model.artifacts import Artifact
@@ -81,6 +82,7 @@ def graph_artifact(graph: ir.Graph) -> Artifact:
     document = {"graph": encode(graph), "tensors": list(tensors.values()), "verified": True}
     files = {_JSON: json.dumps(document).encode(), _ARRAYS: arrays.to_bytes()}
     details: dict[str, Any] = {"states": [state.read.name for state in graph.states]}
+    details["modules"] = module_descriptions((op.origin, op.outputs[0].shape) for op in graph.ops)
     if graph.streaming:
         details["streaming"] = json_ready(graph.streaming)
     return Artifact(KIND, files, graph.input_specs, graph.output_specs, details)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from mcu_core import ir
 from mcu_core.base.arrays import Shape
-from mcu_core.base.origin import Origin, read_origin
+from mcu_core.base.origin import read_origin
 from mcu_core.frontend.eager import isolated
 from mcu_core.fx.builder import (
     arguments_of,
@@ -150,7 +150,7 @@ class _Lowering:
     def _output(self, node: Node, order: Sequence[int], grid: Grid | None = None) -> ir.Tensor:
         view = self.view(node)
         origin = read_origin(node.meta)
-        self.out.origin = Origin("", origin.modules, origin.line)
+        self.out.origin = origin.without_node()
         tensor = self.out.arrange(self.out.convert(view, grid) if grid else view, tuple(order))
         self._note_source(node, View.of(tensor, view.shape, tuple(order)))
         return tensor

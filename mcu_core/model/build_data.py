@@ -1,6 +1,6 @@
 """A compiled model as plain data: what is saved, and all that a simulator needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,27 @@ class BuildData:
         graph = self.artifact("integer-graph")
         found = graph.details.get("streaming") if graph else None
         return Streaming(**{**found, "inputs": tuple(found["inputs"])}) if found else None
+
+    def describe_layer(self, name: str, modules: Sequence[str] = ()) -> str:
+        """The type and output shape of the module that a layer comes from, if they are known.
+
+        A layer's name starts with its module's, which serves where `modules` is not at hand.
+        """
+        graph = self.artifact("float-graph") or self.artifact("integer-graph")
+        known: dict[str, str] = graph.details.get("modules", {}) if graph else {}
+        candidates = (*modules, name, name.rpartition(".")[0])
+        return next((known[module] for module in candidates if module in known), "")
+
+    def described_findings(self) -> dict[str, list[dict[str, Any]]]:
+        """`findings`, with the type and shape beside each layer that a row names."""
+
+        def described(row: dict[str, Any]) -> dict[str, Any]:
+            key = next((key for key in ("layer", "tensor") if key in row), None)
+            if key is None:
+                return row
+            return {key: row[key], "type and shape": self.describe_layer(str(row[key])), **row}
+
+        return {title: list(map(described, rows)) for title, rows in self.findings.items()}
 
     def artifact(self, kind: str) -> Artifact | None:
         return next((artifact for artifact in self.artifacts if artifact.kind == kind), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,10 @@ class Report:
     layers: DebugResult | None
 
     @property
+    def ran_on_hardware(self) -> bool:
+        return registry().simulators[self.profile.simulator].is_hardware
+
+    @property
     def failures(self) -> list[str]:
         found = [failure for each in self.evaluations.values() for failure in each.failures]
         # Marks are judged on all the data. The traced samples add only the compiler's own faults.
@@ -34,13 +39,19 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return "FAIL" if self.failures else "PASS" if self.layers else "NOT CHECKED"
+        return (
+            "FAIL"
+            if self.failures
+            else "PASS"
+            if "numerical" in self.evaluations
+            else "NOT CHECKED"
+        )
 
     @property
     def headline(self) -> str:
         if self.failures:
             return "; ".join(self.failures)
-        if not self.layers:
+        if "numerical" not in self.evaluations:
             return "no data was given, so only cost is shown. Pass --data to check the outputs."
         samples = self.evaluations["numerical"].figures["samples"]
         return (
@@ -55,14 +66,16 @@ def gather(
     options: Mapping[str, Any] | None = None,
     jobs: int = 1,
     on_sample: Callable[[], None] | None = None,
+    executor: Executor | None = None,
 ) -> Report:
     """`options` are those of the numerical, topk and footprint evaluators, and the simulator's."""
     names = default_evaluators(dataset)
     declared = {name: registry().evaluators[name].Options for name in names}
     shares, own = share_options(declared, options, simulator_options_of(build, simulator))
-    evaluations = evaluate(build, dataset, names, simulator, options, jobs, None, on_sample)
+    evaluations = evaluate(build, dataset, names, simulator, options, jobs, executor, on_sample)
     layers = None
-    if dataset is not None:
+    # Only the windowed build has layers that match the float model's.
+    if dataset is not None and not build.streaming:
         from mcu_core.debug.run import debug_build
 
         layers = debug_build(build, dataset, simulator, shares["numerical"] | own)

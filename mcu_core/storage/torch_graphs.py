@@ -11,7 +11,7 @@ from torch import fx
 
 from mcu_core.base.array_packs import ArrayPack, unpack_arrays
 from mcu_core.base.errors import BuildError, ModelError
-from mcu_core.base.origin import Origin, read_origin, write_origin
+from mcu_core.base.origin import Origin, module_descriptions, read_origin, write_origin
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.build_data import BuildData
 from mcu_core.stages.programs import StateBuffer, TorchProgram
@@ -100,14 +100,21 @@ def program_artifact(stage: str, program: TorchProgram) -> Artifact:
             record["args"] = _encode(node.args)
             record["kwargs"] = {key: _encode(value) for key, value in node.kwargs.items()}
         if (origin := read_origin(node.meta)) != Origin():
-            record["origin"] = [origin.node, origin.modules, origin.line]
+            record["origin"] = [origin.node, origin.modules, origin.line, origin.module_type]
         nodes.append(record)
     states = [{"name": state.name, "array": arrays.add(state.initial)} for state in program.states]
     files = {
         f"graphs/{stage}.json": json.dumps({"nodes": nodes, "states": states}).encode(),
         f"graphs/{stage}.npz": arrays.to_bytes(),
     }
-    return Artifact(f"{stage}-graph", files, details={"states": [s.name for s in program.states]})
+    details: dict[str, Any] = {"states": [state.name for state in program.states]}
+    if stage == "float":
+        details["modules"] = module_descriptions(
+            (read_origin(node.meta), node.meta["val"].shape)
+            for node in program.module.graph.nodes
+            if isinstance(node.meta.get("val"), torch.Tensor)
+        )
+    return Artifact(f"{stage}-graph", files, details=details)
 
 
 def load_program(build: BuildData, stage: str) -> TorchProgram:

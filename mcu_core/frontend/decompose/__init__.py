@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from mcu_core.base.errors import ModelError
-from mcu_core.base.origin import Origin, read_origin
+from mcu_core.base.origin import read_origin
 from mcu_core.frontend.decompose import (
     elementwise,
     indexing,
@@ -62,7 +62,7 @@ def decompose(
 
     def emit(node: Node, args: object, kwargs: object) -> object:
         origin = read_origin(node.meta)
-        b.origin = Origin("", origin.modules, origin.line)
+        b.origin = origin.without_node()
         try:
             result = b.emit(node, args, kwargs)
         except UnsupportedError as error:

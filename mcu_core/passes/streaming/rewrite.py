@@ -37,7 +37,7 @@ class StreamWriter:
 
     def add_op(self, op: ir.Op) -> None:
         sweep, work = self.timelines.sweeps.get(op), self.timelines.work.get(op.output)
-        self._origins |= dict.fromkeys(op.outputs, Origin("", op.origin.modules, op.origin.line))
+        self._origins |= dict.fromkeys(op.outputs, op.origin.without_node())
         if self.timelines.reads_ring_as_it_lies(op):
             self.ops.append(replace(op, inputs=(self._pushes[op.input].output,)))
         elif sweep is None:

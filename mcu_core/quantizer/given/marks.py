@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from mcu_core.base.origin import Origin, read_origin
+from mcu_core.base.origin import read_origin
 from mcu_core.fx.builder import (
     Builder,
     arguments_of,
@@ -91,7 +91,7 @@ def with_marks(program: FloatProgram) -> FloatProgram:
 
     def emit(node: Node, args: Any, kwargs: Any) -> Any:
         origin, name = read_origin(node.meta), name_of(node)
-        b.origin = Origin("", origin.modules, origin.line)
+        b.origin = origin.without_node()
         if name == "getitem":
             result = args[0][args[1]]
         elif name == QUANTIZE:

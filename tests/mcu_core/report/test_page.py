@@ -68,3 +68,28 @@ def test_names_stay_text_in_html_csv_and_c(tmp_path):
     rows = list(csv.reader((report.layers.save(tmp_path) / "layers.csv").open()))
     assert any("alert" in cell for cell in rows[1])
     assert not any(cell.startswith("=") for row in rows for cell in row)
+
+
+def nested():
+    return nn.Sequential(nn.Sequential(nn.ReLU(), nn.Conv2d(3, 4, 3)), nn.MaxPool2d(2))
+
+
+def test_the_page_shows_precision_cycles_memories_and_each_layers_type(qemu):
+    options = {"activations": "int16"}
+    build = small.compiled(nested, small.images(64), target="stm32f405", options=options)
+    text = Page(render(gather(build, mcu.Dataset.open(small.images(2), build.inputs)))).text
+    profile = build.profile()
+    assert "Widened to int16" in text
+    assert f"{max(layer.estimated_cycles for layer in profile.layers):,}" in text
+    assert f"{profile.ram_bytes:,}131,072" in text
+    assert "0.1.conv2dConv2d 1x4x6x8" in text
+    assert "MaxPool2d 1x4x3x4" in text
+
+
+def test_a_streaming_build_is_judged_on_a_recording():
+    windows = small.normal(64, 2, 12)
+    build = small.compiled(lambda: nn.Conv1d(2, 3, 12), windows, stream=mcu.Stream(2, 2))
+    hops = mcu.Dataset.open(small.normal(20, 2, 2), build.inputs)
+    report = gather(build, hops, "reference", {"kl_divergence": None})
+    assert report.verdict == "PASS"
+    assert "Accuracy" in Page(render(report)).text

@@ -206,7 +206,7 @@ class GraphConverter:
         if node.op_type == "Constant" and "value" in given:
             self._stored_types[node.output[0]] = given["value"].t.data_type
 
-        origin = Origin("", (_label(node, scope),), node.op_type)
+        origin = Origin("", (_label(node, scope),), node.op_type, node.op_type)
 
         def run(graph: GraphProto, arguments: Sequence[Any], replaced: Any = ()) -> list[Any]:
             named = dict(zip((value.name for value in graph.input), arguments, strict=True))

@@ -74,7 +74,7 @@ class FloatBuilder(Target[Operand]):
         return self.weights(call, index).flatten() if call.has(index) else None
 
     def begin(self, node: Node) -> None:
-        self.fx.origin = Origin("", (node.name,), node.kind)
+        self.fx.origin = Origin("", (node.name,), node.kind, node.kind)
 
     def end(self, results: Mapping[FileTensor, Operand]) -> Mapping[FileTensor, Operand]:
         return {key: self.fx.cast(x, dtype_in_graph(key)) for key, x in results.items()}

@@ -56,7 +56,7 @@ class IntegerBuilder(Target[ir.Tensor]):
         # The graph has no scalars, so these have the shape (1,).
         self._scalars: set[ir.Tensor] = set()
         self._tensor_names, self._op_names = Names(), Names()
-        self._name, self._first_op = "", 0
+        self._name, self._kind, self._first_op = "", "", 0
         self._readers: dict[FileTensor | None, list[Node | None]] = {}
         for subgraph in model.subgraphs:
             for node in subgraph.nodes:
@@ -90,7 +90,7 @@ class IntegerBuilder(Target[ir.Tensor]):
         self, kind: type[ir.Op], inputs: Sequence[Any], outputs: Sequence[Any], **fields: Any
     ) -> None:
         """Appends an operator, unless its check raises."""
-        origin = Origin(modules=(self._name,))
+        origin = Origin(modules=(self._name,), module_type=self._kind)
         op = kind(name="", inputs=tuple(inputs), outputs=tuple(outputs), origin=origin, **fields)
         op.check()
         self.ops.append(op)
@@ -115,11 +115,11 @@ class IntegerBuilder(Target[ir.Tensor]):
         return self.emit(ir.Reshape, [x], shape, grid)
 
     def begin(self, node: Node) -> None:
-        self.start_layer(node.name)
+        self.start_layer(node.name, node.kind)
 
-    def start_layer(self, name: str) -> None:
+    def start_layer(self, name: str, kind: str = "") -> None:
         self.name_operators()
-        self._name = name
+        self._name, self._kind = name, kind
 
     def name_operators(self) -> None:
         """Names the layer's operators after it. The one with most work gets the plain name."""
