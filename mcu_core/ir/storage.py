@@ -101,7 +101,7 @@ def load_graph(artifact: Artifact) -> ir.Graph:
             if value["class"] not in _CLASSES:
                 raise BuildError(
                     f"This build has the operator {value['class']}, which is not installed. "
-                    "Install the plugin that it was compiled with."
+                    "Install the plugin that it was compiled with, or replace a damaged build."
                 )
             return _CLASSES[value["class"]](**fields(value))
         return tensors[value["tensor"]] if "tensor" in value else arrays[value["array"]]

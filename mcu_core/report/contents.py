@@ -39,13 +39,9 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return (
-            "FAIL"
-            if self.failures
-            else "PASS"
-            if "numerical" in self.evaluations
-            else "NOT CHECKED"
-        )
+        if self.failures:
+            return "FAIL"
+        return "PASS" if "numerical" in self.evaluations else "NOT CHECKED"
 
     @property
     def headline(self) -> str:

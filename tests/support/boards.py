@@ -12,8 +12,8 @@ MACHINES = {"stm32f405": "netduinoplus2", "nrf51822": "microbit"}
 
 
 def needs_gdb():
-    if not any(map(shutil.which, ("arm-none-eabi-gdb", "gdb-multiarch"))):
-        pytest.skip("gdb-multiarch is not installed")
+    found = shutil.which("arm-none-eabi-gdb") or shutil.which("gdb-multiarch")
+    return found or pytest.skip("gdb-multiarch is not installed")
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import io
 import json
+import re
 import shutil
 import subprocess
 from xml.etree import ElementTree
@@ -16,6 +17,7 @@ from elftools.elf.elffile import ELFFile
 from mcu_core import ir
 from mcu_core.pipeline import build_graph
 from mcu_core.testing.kernels import check_graph
+from tests.support.boards import emulated_board, needs_gdb
 from tests.support.integer_networks import Network
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
@@ -176,3 +178,31 @@ def test_each_build_systems_manifest_lists_the_bundle(tmp_path):
     assert "includes=model.h" in (folder / "library.properties").read_text()
     assert "select FPU" in (folder / "zephyr/Kconfig").read_text()
     assert "kconfig: zephyr/Kconfig" in (folder / "zephyr/module.yml").read_text()
+
+
+@pytest.mark.parametrize(("chip", "core"), [("stm32f405", "m4"), ("nrf51822", "m0plus")])
+def test_gdb_shows_a_backtrace_from_inside_every_kernel(qemu, tmp_path, chip, core):
+    gdb, folder = needs_gdb(), folder_of(tmp_path, chip)
+    (folder / "user.c").write_text(
+        """#include "model.h"
+        static uint8_t arena[MODEL_ARENA_BYTES] MODEL_IN_ARENA;
+        void application(void) { for (;;) model_invoke(arena, 0); }"""
+    )
+    flash = {"stm32f405": "0x08000000", "nrf51822": "0"}[chip]
+    sources = [path.name for path in folder.glob("*.[cS]")]
+    flags = [f"-mcpu=cortex-{core}", "-mthumb", "-O1", "-g", "-nostartfiles", "-eapplication"]
+    flags += [f"-Wl,-Ttext={flash},-Tbss=0x20000000"]
+    subprocess.run(["arm-none-eabi-gcc", *flags, *sources], cwd=folder, check=True)
+    kernels = [path.stem for path in folder.glob("*.S")]
+    # Stops before, among and after the instructions that save registers.
+    steps = ["continue", "delete", *["backtrace", "stepi"] * 6, "stepi 40", "backtrace"]
+    with emulated_board(chip) as options:
+        commands = [f"target remote {options['gdb']}", "load", "set $xpsr = 1 << 24"]
+        for kernel in kernels:
+            commands += ["set $sp = 0x20004000", "set $pc = application", f"break *{kernel}"]
+            commands += steps
+        (folder / "script").write_text("\n".join(commands))
+        command = [gdb, "-nx", "-batch", "-x", "script", "a.out"]
+        shown = subprocess.check_output(command, cwd=folder, text=True, timeout=60)
+    callers = re.findall(r"^#2 .* application \(", shown, re.MULTILINE)
+    assert len(callers) == 7 * len(kernels) > 0, shown
