@@ -8,11 +8,13 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from mcu_core.base.arrays import Calibration
+from mcu_core.base.errors import McuError, unknown_name
 from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.ir import Graph
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.targets import Target
 from mcu_core.stages.context import Context
+from mcu_core.stages.registry import registry
 from mcu_ethos_u.options import EthosUOptions
 from mcu_ethos_u.passes import PASSES
 from mcu_ethos_u.targets import INSTRUCTION_SETS, host_core
@@ -52,9 +54,7 @@ class EthosUBackend(IntegerBackend):
     def quantize(
         self, program: FloatProgram, calibration: Calibration, context: Context
     ) -> QuantizedProgram:
-        # Bad options are refused before the slow work.
-        Vela.configure(context.target, context.options)
-        host_core(context.options.host_core)
+        _check_options(context)  # before the slow work
         from mcu_core.frontend.decompose import UnsupportedOperatorsError
         from mcu_ethos_u.foreign.wrapping import with_float_calls
 
@@ -68,4 +68,13 @@ class EthosUBackend(IntegerBackend):
     def serialize(self, lowered: Graph, context: Context) -> Sequence[Artifact]:
         from mcu_ethos_u.serialize import serialize
 
+        _check_options(context)
         return serialize(lowered, context)
+
+
+def _check_options(context: Context) -> None:
+    Vela.configure(context.target, context.options)
+    host_core(context.options.host_core)
+    kinds = {operator.op.kind for operator in registry().operators.values()}
+    for kind in context.options.host_kinds - kinds:
+        raise McuError(unknown_name("kind of layer", kind, kinds))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mcu_core import ir
 from mcu_core.base.options import option
 from mcu_core.compiler.integer_backend import IntegerOptions
 
@@ -20,3 +21,18 @@ class EthosUOptions(IntegerOptions):
     io: Literal["int8", "float"] = option(
         "int8", "Whether model.pte takes and returns quantized integers, or converts on the CPU."
     )
+    on_host: str = option(
+        "", "Kinds of layer to keep on the host core, such as power or lstm, with commas between."
+    )
+    unroll_steps: int = option(512, "The most steps of an LSTM or GRU that runs on the NPU.")
+
+    @property
+    def host_kinds(self) -> set[str]:
+        return {kind.strip() for kind in self.on_host.split(",")} - {""}
+
+    def why_on_host(self, op: ir.Op) -> str | None:
+        if op.kind.removeprefix("wide_") in self.host_kinds or op.kind in self.host_kinds:
+            return "the option on_host names it"
+        if isinstance(op, ir.Recurrent) and op.input.shape[0] > self.unroll_steps:
+            return f"it has more steps than unroll_steps={self.unroll_steps}"
+        return None

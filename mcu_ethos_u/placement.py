@@ -37,7 +37,11 @@ class _Placer:
         self._graph, self._vela = graph, vela
         self._progress = context.diagnostics.progress
         self._streams = StreamCheck(graph, context)
-        self.on_host = {op: why for op in graph.ops if (why := why_not_on_npu(op, vela.is_u85))}
+        self.on_host = {
+            op: why
+            for op in graph.ops
+            if (why := context.options.why_on_host(op) or why_not_on_npu(op, vela.is_u85))
+        }
         self._shielded: set[ir.Op] = set()
         self._compiled: dict[tuple[ir.Op, ...], NpuJob] = {}
         self._settings_work = False

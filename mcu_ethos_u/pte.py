@@ -9,25 +9,26 @@ from mcu_core import ir
 from mcu_core.codegen.pte import integers, portable
 from mcu_core.codegen.pte.builder import DelegateCall, Dtype, Value
 from mcu_core.codegen.pte.file import program_bytes
+from mcu_core.codegen.pte.phase import emit_phase
 from mcu_core.codegen.pte.powers import emit_power
+from mcu_core.codegen.pte.recurrent import emit_recurrent
 from mcu_core.codegen.pte.rings import emit_ring
 from mcu_core.codegen.pte.writer import PteWriter, with_float_boundary
 from mcu_core.ir.ops.power import Power
 from mcu_core.ir.ops.ring import RingOp
+from mcu_core.ir.ops.sound import Phase
 from mcu_core.model.artifacts import Artifact
 from mcu_ethos_u.foreign.op import FloatCall
 from mcu_ethos_u.job import NpuJob
 from mcu_ethos_u.vela import Vela
 
 # These give the reference's bytes, and none needs CMSIS-NN.
-_EMITTERS = portable.EMITTERS | integers.EMITTERS
-_EMITTERS[Power] = emit_power
+_EMITTERS = portable.EMITTERS | integers.EMITTERS | {Power: emit_power, Phase: emit_phase}
+_OTHERS = (NpuJob, FloatCall, RingOp, ir.Recurrent, ir.Reshape)
 
 
 def lacks_kernel(op: ir.Op) -> bool:
-    return (
-        not isinstance(op, NpuJob | FloatCall | RingOp | ir.Reshape) and type(op) not in _EMITTERS
-    )
+    return not isinstance(op, _OTHERS) and type(op) not in _EMITTERS
 
 
 def serialize_pte(graph: ir.Graph, vela: Vela, float_io: bool) -> Artifact:
@@ -73,6 +74,8 @@ class _Writer(PteWriter):
             self._delegate(op, inputs, outputs)
         elif isinstance(op, RingOp):
             emit_ring(self.builder, op, inputs, outputs)
+        elif isinstance(op, ir.Recurrent):
+            emit_recurrent(self.builder, op, inputs, outputs)
         elif isinstance(op, FloatCall):
             from mcu_ethos_u.foreign.pte import emit_float_call
 

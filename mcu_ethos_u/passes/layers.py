@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -170,6 +171,13 @@ class Layers:
             rescale=capped(unit / grid.scale, (left.reach + right.reach) * largest),
             **clamp,
         )
+
+    def total(self, terms: Sequence[ir.Tensor], grid: Grid) -> ir.Tensor:
+        """The first term must be on the grid.
+
+        Vela computes an add's second input first. In this order, it holds few terms at a time.
+        """
+        return reduce(lambda earlier, term: self.add(term, earlier, grid), terms)
 
     def mul(self, left: ir.Tensor, right: ir.Tensor, grid: Grid, **clamp: Any) -> ir.Tensor:
         rescale = capped(left.scale * right.scale / grid.scale, left.reach * right.reach)

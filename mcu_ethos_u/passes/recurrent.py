@@ -21,14 +21,13 @@ _WIDEST_PROJECTION = 128.0
 
 @dataclass(frozen=True)
 class UnrollRecurrentLayers(Rewrite):
-    """Unrolls LSTM and GRU layers. One with more than `most_steps` runs on the host core."""
+    """Unrolls LSTM and GRU layers, up to the option unroll_steps."""
 
     name = "unroll-recurrent-layers"
     exact = False
-    most_steps: int = 512
 
     def replacement(self, op: ir.Op, new: Layers) -> list[ir.Tensor] | None:
-        if not isinstance(op, ir.Lstm | ir.Gru) or op.input.shape[0] > self.most_steps:
+        if not isinstance(op, ir.Lstm | ir.Gru):
             return None
         steps, batch, _ = op.input.shape
         size = op.output.shape[2]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mcu_core import ir
+from mcu_core.ir.editing import without_unused_ops
 from mcu_core.stages.context import Context
 from mcu_core.stages.passes import Pass
 from mcu_ethos_u.passes.layers import Layers
@@ -29,7 +30,7 @@ class Rewrite(Pass):
 
         def rewritten(op: ir.Op) -> list[ir.Op]:
             new = Layers(op, taken)
-            results = self.replacement(op, new)
+            results = None if context.options.why_on_host(op) else self.replacement(op, new)
             if results is None:
                 return [op]
             replaced.append(op)
@@ -49,14 +50,4 @@ class Rewrite(Pass):
             context.diagnostics.record(
                 CHANGED_LAYERS, [*context.diagnostics.findings.get(CHANGED_LAYERS, ()), *rows]
             )
-        return replace(graph, ops=_needed(ops, graph))
-
-
-def _needed(ops: Sequence[ir.Op], graph: ir.Graph) -> tuple[ir.Op, ...]:
-    live = {*graph.outputs, *(state.write for state in graph.states)}
-    kept = []
-    for op in reversed(ops):
-        if not live.isdisjoint(op.outputs):
-            kept.append(op)
-            live.update(op.inputs)
-    return tuple(reversed(kept))
+        return without_unused_ops(replace(graph, ops=tuple(ops)))

@@ -132,6 +132,7 @@ def test_a_users_vela_file_and_folders_with_spaces(tmp_path):
         ({"memory_mode": "shared_sram"}, "Did you mean 'Shared_Sram'"),
         ({"system_config": "Ethos_U55_Deep"}, "Did you mean 'Ethos_U55_Deep_Embedded'"),
         ({"host_core": "cortex-m5"}, "Did you mean 'cortex-m55'"),
+        ({"on_host": "lstm, sofmax"}, "Did you mean 'softmax'"),
         ({"vela_config": "absent.ini"}, "Cannot read the Vela file absent.ini"),
         ({"vela_config": __file__}, "Cannot read the Vela file"),
         ({"memory_mode": "Dedicated_Sram"}, "does not work .* Change system_config"),

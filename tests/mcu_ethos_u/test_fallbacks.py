@@ -199,3 +199,12 @@ def test_a_threshold_is_exact_on_every_level(target):
 def test_infinity_is_refused_with_its_line():
     with pytest.raises(mcu.McuError, match=r"'log' \(\w+.py:\d+.*infinity"):
         pipeline(Model(lambda m, x: x.relu().log()), (1, 8)).build  # noqa: B018
+
+
+def test_a_recurrent_layer_too_long_to_unroll_is_a_loop_in_both_artifacts(qemu):
+    model = Model(lambda m, x: m.head(m.rnn(x)[0][-1]), rnn=nn.LSTM(4, 8), head=nn.Linear(8, 3))
+    compiled = pipeline(model, (9, 1, 4), unroll_steps=8)
+    (fallback,) = compiled.build.fallbacks
+    assert (fallback.operator, fallback.reason) == ("lstm", "it has more steps than unroll_steps=8")
+    assert [artifact.kind for artifact in compiled.artifacts][:2] == ["pte", "c"]
+    assert_same_bytes(compiled.build, draw([(9, 1, 4)], 2, 1))

@@ -6,7 +6,7 @@ import torch
 
 import mcu_core as mcu
 from mcu_core.testing.models import CASES, STATEFUL, Input, samples
-from tests.support import mlperf
+from tests.support import mlperf, real
 from tests.support.ethos_u import (
     FOUR_BIT_CYCLES,
     TFLITE,
@@ -83,3 +83,11 @@ def test_full_mobilenet_v2():
     assert (build.fallbacks, len(partitions(build))) == ([], 1)
     assert max(errors(build, model, calibration[:2], "npu")) < 0.15
     assert torch.equal(*(build.run(*calibration[0], simulator=name) for name in ("npu", "tosa")))
+
+
+@pytest.mark.slow
+def test_a_log_mel_front_end_of_convolutions_is_right_and_on_the_npu():
+    task = real.task("log_mel_by_convolution")
+    build = real.compile_task(task, U55)
+    assert (build.fallbacks, len(partitions(build))) == ([], 1)
+    assert real.AIMS["log_mel_by_convolution"].is_met_by(real.score(task, build, "reference"))

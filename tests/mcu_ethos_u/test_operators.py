@@ -8,10 +8,9 @@ import pytest
 from mcu_core import ir
 from mcu_core.compiler.configuration import configure
 from mcu_core.compiler.graph_passes import run_passes
-from mcu_core.ir.ops.power import Curve, Power
+from mcu_core.ir.ops.power import Bands, Curve, Power
 from mcu_core.pipeline import build_graph
 from mcu_core.testing.kernels import sample_operators
-from mcu_ethos_u import placement
 from mcu_ethos_u.backend import EthosUBackend
 from mcu_ethos_u.passes import PASSES
 from mcu_ethos_u.passes.rewrite import CHANGED_LAYERS
@@ -21,14 +20,15 @@ EXACT_KINDS = """conv2d depthwise_conv2d transpose_conv2d linear matmul add mul 
     prelu lookup max_pool avg_pool reduce_sum reduce_max argmax softmax transpose pad slice concat
     wide_conv2d wide_depthwise_conv2d wide_transpose_conv2d wide_linear wide_matmul wide_max_pool
     wide_avg_pool power""".split()  # noqa: SIM905
+PTE_KINDS = "add mul requantize reduce_sum matmul wide_matmul power phase lstm gru".split()  # noqa: SIM905
 
 
 class Exact(EthosUBackend):
     graph_passes = tuple(each for each in PASSES if each.exact)
 
 
-def exact_build(graph, target, samples):
-    build = build_graph(graph, target, Exact())
+def exact_build(graph, target, samples, **options):
+    build = build_graph(graph, target, Exact(), options=options)
     for simulator in ("tosa", "npu"):
         with build.runner(simulator) as runner:
             for inputs in samples:
@@ -108,13 +108,14 @@ def test_an_int16_table_that_the_npu_would_round_stays_exact_on_the_host():
     assert not build_graph(graph, U55).fallbacks
 
 
-@pytest.mark.parametrize(
-    "kind", ["add", "mul", "requantize", "reduce_sum", "matmul", "wide_matmul", "power"]
-)
-def test_what_the_npu_refuses_keeps_its_bytes_in_the_pte(kind, monkeypatch):
-    monkeypatch.setattr(placement, "why_not_on_npu", lambda op, is_u85: "the test says so")
+@pytest.mark.parametrize("kind", PTE_KINDS)
+def test_what_stays_on_the_host_keeps_its_bytes_in_the_pte(kind):
     graph = side_by_side(drawn(kind, 6))
-    assert exact_build(graph, U55, [random_inputs(graph)]).artifact("pte")
+    build = exact_build(graph, U55, [random_inputs(graph)], on_host=kind)
+    assert build.artifact("pte")
+    assert {(x.operator, x.reason) for x in build.fallbacks} == {
+        (kind, "the option on_host names it")
+    }
 
 
 @pytest.mark.parametrize(
@@ -144,6 +145,24 @@ def test_a_magnitude_keeps_quiet_values_beside_loud_ones():
     values = np.geomspace(1, 20_000, 256).round().astype(np.int16)
     (found,) = ir.Interpreter(changed).run([values, -values])
     np.testing.assert_allclose(found[0], values * 2**0.5, rtol=0.002, atol=3)
+
+
+def test_a_filter_bank_keeps_quiet_bands_and_small_weights_beside_loud_bins():
+    x, y = ir.Tensor("x", (200, 8), "int16"), ir.Tensor("y", (200, 2), "int16")
+    weights = np.array([200, 9000, 32767, 9000, 30, 32767, 5000, 100], np.uint16)
+    bands = Bands(*np.array([[0, 4], [4, 4]], np.uint16), weights, np.array([2**15, 2**20]))
+    # A thousand steps for each doubling, from 2**15 on.
+    exponents = np.concatenate(
+        [[0], np.arange(32 * 16 + 1) // 16 + np.log2(1 + np.arange(513) % 16 / 16)]
+    )
+    curve = Curve(np.rint(256_000 * exponents).astype(np.int32), first=15, bits=4)
+    fields = {"sizes": (1,), "hops": (1,), "gains": (1,), "bands": bands, "curve": curve}
+    graph = ir.Graph.of([Power(name="op", inputs=(x,), outputs=(y,), **fields)], [x], [y])
+    changed = run_passes(graph, PASSES, configure(U55, None, "model", None)[1])
+    assert not changed.operator_counts()["power"]
+    values = (2 ** np.random.default_rng(0).uniform(-1, 15, x.shape)).astype(np.int16)
+    found, wanted = (ir.Interpreter(each).run([values])[0].astype(int) for each in (changed, graph))
+    assert np.abs(found - wanted).max() <= 50  # 0.15 dB
 
 
 def softmax_of(length, scale):

@@ -92,7 +92,7 @@ def _select(builder: Builder, op: Select, inputs: Sequence[Value], out: Value) -
     )
 
 
-def _write_rows(builder: Builder, table: Value, indices: Sequence[Value], rows: Value) -> None:
+def write_rows(builder: Builder, table: Value, indices: Sequence[Value], rows: Value) -> None:
     arguments = (table, OptionalTensors(tuple(indices)), rows, False, table)
     builder.instructions.append(KernelCall("aten::index_put_", arguments))
 
@@ -106,7 +106,7 @@ def _scatter(builder: Builder, op: Scatter, inputs: Sequence[Value], out: Value)
         builder.copy(old, out)
     places = (builder.constant(np.arange(outer)[:, None], "int32"), indices.flatten())
     table = out.reshape((outer, count, inner))
-    _write_rows(builder, table, places, rows.reshape((outer, indices.size, inner)))
+    write_rows(builder, table, places, rows.reshape((outer, indices.size, inner)))
 
 
 def _top_k(builder: Builder, op: TopK, inputs: Sequence[Value], out: Value) -> None:
@@ -151,7 +151,7 @@ def _nms(builder: Builder, op: NonMaxSuppression, inputs: Sequence[Value], out: 
         builder.call(
             "aten::where.self_out", _compare(builder, "gt", top, 0), best, nothing, out=found
         )
-        _write_rows(builder, kept, [place], found.reshape((1, batch * classes)))
+        write_rows(builder, kept, [place], found.reshape((1, batch * classes)))
         rows = builder.binary("add", best, length * np.arange(batch).reshape(-1, 1, 1, 1))
         best_low, best_high, best_area = (
             builder.take(x.reshape((batch * length, x.shape[3])), 0, rows).reshape(

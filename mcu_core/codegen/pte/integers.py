@@ -24,7 +24,7 @@ def shifted_half_up(builder: Builder, x: Value, bits: Any) -> Value:
     return builder.binary("bitwise_right_shift", x, bits, out=x)
 
 
-def _rescaled(builder: Builder, x: Value, rescale: ir.Rescale) -> Value:
+def rescaled(builder: Builder, x: Value, rescale: ir.Rescale) -> Value:
     """`Rescale.apply`, in place. The graph has proved that its left shift cannot wrap."""
     left, right = np.maximum(rescale.shift, 0), np.maximum(-rescale.shift, 0)
     builder.binary("mul", x, rescale.multiplier.astype(np.int64) << left, out=x)
@@ -35,12 +35,12 @@ def _rescaled(builder: Builder, x: Value, rescale: ir.Rescale) -> Value:
     return shifted_half_up(builder, builder.binary("add", x, minus_one_if_negative, out=x), right)
 
 
-def _finish(builder: Builder, op: ir.Rescaling, total: Value, out: Value) -> None:
+def finish(builder: Builder, op: ir.Rescaling, total: Value, out: Value) -> None:
     if isinstance(op, wide.WideRescaling):
         builder.binary("mul", total, wide.reduced_multiplier(op.rescale), out=total)
         shifted_half_up(builder, total, 15 - op.rescale.shift)
     else:
-        _rescaled(builder, total, op.rescale)
+        rescaled(builder, total, op.rescale)
     builder.binary("add", total, op.output.zero_point, out=total)
     builder.call("aten::clamp.out", total, *op.clamp, out=total)
     builder.cast(total, out.reshape(total.shape))
@@ -48,27 +48,25 @@ def _finish(builder: Builder, op: ir.Rescaling, total: Value, out: Value) -> Non
 
 def _add(builder: Builder, op: ir.Add, inputs: Sequence[Value], out: Value) -> None:
     left, right = (
-        _rescaled(builder, builder.binary("mul", x, np.full(r.shift.shape, 1 << op.left_shift)), r)
+        rescaled(builder, builder.binary("mul", x, np.full(r.shift.shape, 1 << op.left_shift)), r)
         for x, r in zip(centred(builder, op, inputs), op.input_rescales, strict=True)
     )
-    _finish(builder, op, builder.binary("add", left, right), out)
+    finish(builder, op, builder.binary("add", left, right), out)
 
 
 def _mul(builder: Builder, op: ir.Mul, inputs: Sequence[Value], out: Value) -> None:
     left, right = centred(builder, op, inputs)
-    _finish(builder, op, builder.binary("mul", left, right), out)
+    finish(builder, op, builder.binary("mul", left, right), out)
 
 
 def _requantize(builder: Builder, op: ir.Requantize, inputs: Sequence[Value], out: Value) -> None:
-    _finish(builder, op, centred(builder, op, inputs)[0], out)
+    finish(builder, op, centred(builder, op, inputs)[0], out)
 
 
 def _reduce_sum(builder: Builder, op: ir.ReduceSum, inputs: Sequence[Value], out: Value) -> None:
     (x,) = centred(builder, op, inputs)
     total = builder.temporary(x.shape[::2], "int64")
-    _finish(
-        builder, op, builder.call("aten::sum.IntList_out", x, (1,), False, None, out=total), out
-    )
+    finish(builder, op, builder.call("aten::sum.IntList_out", x, (1,), False, None, out=total), out)
 
 
 def _matmul(builder: Builder, op: ir.Rescaling, inputs: Sequence[Value], out: Value) -> None:
@@ -82,7 +80,7 @@ def _matmul(builder: Builder, op: ir.Rescaling, inputs: Sequence[Value], out: Va
     builder.call("aten::permute_copy.out", right, (0, 2, 1), out=turned)
     left = left.reshape((right.shape[0], batch * rows // right.shape[0], depth))
     total = builder.temporary((*left.shape[:2], columns), "int64")
-    _finish(builder, op, builder.call("aten::bmm.out", left, turned, out=total), out)
+    finish(builder, op, builder.call("aten::bmm.out", left, turned, out=total), out)
 
 
 EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], None]] = {

@@ -16,7 +16,7 @@ from mcu_core.codegen.pte.builder import Builder, Value
 def _lookup(builder: Builder, op: ir.Lookup, inputs: Sequence[Value], out: Value) -> None:
     source, table = inputs[0], op.table.astype(out.dtype)
     if source.dtype == "int16":
-        _interpolate(builder, source.flatten(), table.astype(np.int32), out.flatten())
+        interpolate(builder, source.flatten(), table.astype(np.int32), out.flatten())
     else:
         unsigned = source.reshape((source.size,), "uint8")
         indices = builder.cast(unsigned, builder.temporary(unsigned.shape, "int32"))
@@ -24,7 +24,7 @@ def _lookup(builder: Builder, op: ir.Lookup, inputs: Sequence[Value], out: Value
         builder.take(builder.constant(by_byte), 0, indices, out)
 
 
-def _interpolate(builder: Builder, source: Value, table: Array, out: Value) -> None:
+def interpolate(builder: Builder, source: Value, table: Array, out: Value) -> None:
     wide = builder.cast(source, builder.temporary(source.shape, "int32"))
     index = builder.binary("bitwise_right_shift", wide, 8)
     builder.binary("add", index, 128, out=index)

@@ -34,9 +34,7 @@ def emit_power(builder: Builder, op: Power, inputs: Sequence[Value], out: Value)
 
 def _bands(builder: Builder, bands: Bands, powers: Value) -> Value:
     values = _curve(builder, bands.root, powers) if bands.root else powers
-    matrix = np.zeros((values.shape[1], len(bands.starts)), np.int64)
-    for column, (start, weights) in enumerate(bands.each()):
-        matrix[start : start + len(weights), column] = weights
+    matrix = bands.matrix(values.shape[1]).T
     sums = builder.temporary((values.shape[0], matrix.shape[1]), "int64")
     builder.call("aten::mm.out", values, builder.constant(matrix), out=sums)
     return builder.binary("add", sums, bands.offsets, out=sums)

@@ -97,6 +97,10 @@ class Bands:
         weights = np.split(self.weights.astype(np.int64), np.cumsum(self.lengths)[:-1])
         return list(zip(self.starts.tolist(), weights, strict=True))
 
+    def matrix(self, bins: int) -> Array:
+        """All the weights, as [bands, bins]."""
+        return np.stack([np.pad(x, (start, bins - start - len(x))) for start, x in self.each()])
+
     def __call__(self, powers: Array) -> Array:
         values = powers if self.root is None else self.root(powers)
         sums = [values[..., start : start + len(band)] @ band for start, band in self.each()]
