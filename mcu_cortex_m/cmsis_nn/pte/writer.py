@@ -8,10 +8,12 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.base.errors import ModelError
-from mcu_core.codegen.pte import portable
+from mcu_core.codegen.pte import integers, portable
 from mcu_core.codegen.pte.builder import Value
 from mcu_core.codegen.pte.file import program_bytes
+from mcu_core.codegen.pte.rings import emit_ring
 from mcu_core.codegen.pte.writer import PteWriter, with_float_boundary
+from mcu_core.ir.ops.ring import RingOp
 from mcu_core.model.artifacts import Artifact, Fallback
 from mcu_cortex_m.cmsis_nn.binding import bind
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
@@ -89,6 +91,13 @@ class _Writer(PteWriter):
             return
         if type(op) in portable.EMITTERS:
             portable.EMITTERS[type(op)](builder, op, inputs, out)
+            return
+        if isinstance(op, RingOp):
+            emit_ring(builder, op, inputs, outputs)
+            return
+        # A stream's subtotals are such sums, and must give the windowed build's bytes.
+        if isinstance(op, ir.ReduceSum) and "int16" in (op.input.dtype, op.output.dtype):
+            integers.EMITTERS[ir.ReduceSum](builder, op, inputs, out)
             return
         if isinstance(op, ir.Recurrent):
             emit_recurrent(builder, op, inputs, outputs)

@@ -29,7 +29,7 @@ def exact_gates(monkeypatch):
 
 def may_fall_back(op):
     wide = any(tensor.dtype == "int16" for tensor in op.inputs + op.outputs)
-    if op.kind in ("add", "mul", "requantize", "prelu", "reduce_sum"):
+    if op.kind in ("add", "mul", "requantize", "prelu"):
         return wide
     if op.kind == "softmax":
         return op.input.shape[-1] >= 512
