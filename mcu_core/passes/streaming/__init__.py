@@ -1,7 +1,8 @@
 """Turns a model on whole windows into one that takes only the new frames of each.
 
 `sweeps` knows how rows pass through each operator, `timelines` finds the rows that an earlier call
-has already computed, and `rewrite` builds the graph that keeps those in ring buffers.
+has already computed, and `rewrite` builds the graph that keeps those in ring buffers. `subtotals`
+shrinks the history of a mean over time.
 """
 
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from mcu_core import ir
 from mcu_core.base.errors import ModelError
 from mcu_core.model.stream import Stream, Streaming
 from mcu_core.passes.streaming.rewrite import StreamWriter
+from mcu_core.passes.streaming.subtotals import with_subtotals
 from mcu_core.passes.streaming.sweeps import with_entry
 from mcu_core.passes.streaming.timelines import Timelines
 from mcu_core.stages.context import Context
@@ -35,6 +37,7 @@ class StreamWindow(Pass):
         streaming = _streaming(graph, context.stream)
         specs, inputs = list(graph.input_specs), list(graph.inputs)
         axes = {inputs[i]: specs[i].dim_order.index(streaming.axis) for i in streaming.inputs}
+        graph = with_subtotals(graph, Timelines(graph, axes, streaming.hop))
         timelines = Timelines(graph, axes, streaming.hop)
         zeros = [np.full(x.shape, x.zero_point, x.dtype) for x in graph.inputs]
         writer = StreamWriter(timelines, ir.Interpreter(graph).trace(zeros))

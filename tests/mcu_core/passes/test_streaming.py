@@ -25,11 +25,11 @@ def streamed(graph, hop, axis=1):
 
 def assert_same_bytes(graph, result):
     """From the first call on, since the stream starts as a window of zeros does."""
-    (x,), hop = graph.inputs, result.streaming.hop
+    (x,), hop, axis = graph.inputs, result.streaming.hop, result.streaming.axis
     window, stream = np.full(x.shape, x.zero_point, np.int8), ir.Interpreter(result)
     for call in range(2 * result.streaming.calls + 1):
         frames = Network.values(result.inputs[0], call)
-        window = np.concatenate([window, frames], 1)[:, hop:]
+        window = np.concatenate([window, frames], axis).take(range(-x.shape[axis], 0), axis)
         expected = ir.Interpreter(graph).run([window])
         assert all(map(np.array_equal, stream.run([frames]), expected)), call
 
@@ -65,6 +65,46 @@ def test_without_padding_only_new_rows_are_computed_and_history_stays_in_place(q
     assert [state.read.shape[1] for state in result.states[::2]] == [2, 2, 7]
     layers = build_graph(result, "cortex-m4").profile().layers
     assert "store" not in [layer.operator for layer in layers]
+
+
+def over_all_pixels(kind, shape, padding=0):
+    net = Network(3, shape)
+    x = net.conv(net.input, 6, size=1 + 2 * padding, padding=padding)
+    if issubclass(kind, ir.Pool):
+        return net.graph(net.emit(kind, [x], (1, 1, 1, 6), window=ir.Window(x.shape[1:3])))
+    x = net.emit(ir.Reshape, [x], (1, x.size // 6, 6))
+    fields = {"rescale": ir.Rescale.of(np.linspace(1, 3, 6) / x.shape[1]), "zero_point": 9}
+    return net.graph(net.emit(kind, [x], (1, 6), **(fields if kind is ir.ReduceSum else {})))
+
+
+@pytest.mark.parametrize("kind", [ir.AvgPool, ir.MaxPool, ir.ReduceSum, ir.ReduceMax])
+@pytest.mark.parametrize(
+    ("shape", "axis", "hop", "padding", "kept_pixels"),
+    [
+        ((1, 6, 3, 2), 1, 1, 0, 6),
+        ((1, 12, 1, 2), 1, 4, 0, 3),
+        ((1, 10, 2, 2), 1, 4, 0, 5),
+        ((1, 3, 8, 2), 2, 1, 0, 8),
+        ((1, 3, 8, 2), 2, 2, 0, 4),
+        ((1, 12, 4, 2), 1, 1, 1, 9),
+        ((1, 12, 2, 2), 1, 1, 0, 24),
+    ],
+)
+def test_a_reduction_over_the_window_keeps_subtotals(kind, shape, axis, hop, padding, kept_pixels):
+    graph = over_all_pixels(kind, shape, padding)
+    result = streamed(graph, hop, axis)
+    assert result.states[-2].read.size == 6 * kept_pixels
+    assert_same_bytes(graph, result)
+
+
+def test_subtotals_too_large_for_int16_are_not_taken():
+    graph = over_all_pixels(ir.AvgPool, (1, 4, 129, 1))
+    assert streamed(graph, 1).states[0].read.dtype == "int8"
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+def test_the_firmware_adds_up_subtotals(core, qemu):
+    check_graph(streamed(over_all_pixels(ir.AvgPool, (1, 3, 8, 2)), 2, axis=2), core)
 
 
 def test_an_output_of_the_last_step_needs_only_the_taps_of_a_dilated_layer():
