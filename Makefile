@@ -5,7 +5,8 @@ READY := $(VENV)/.ready
 BENCH := $(BIN)/python -m tests.benchmarks
 
 .PHONY: help setup tools test-tools demo lint format test test-all conformance conformance-all \
-	executorch-suite bench bench-real bench-layers bench-ethos-u bench-npu bench-compile bench-memory
+	executorch-suite bench bench-real bench-layers bench-ethos-u bench-npu bench-compile bench-memory \
+	bench-cycles bench-streaming bench-portable
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -56,6 +57,15 @@ executorch-suite: setup ## ExecuTorch's operator suite, through our Tester
 
 bench: setup ## MLPerf Tiny on Cortex-M, beside TFLite Micro with CMSIS-NN (FILES=folder of .tflite)
 	$(BENCH).mlperf $(if $(FILES),--files "$(FILES)")
+
+bench-cycles: setup ## Estimated cycles of MLPerf Tiny on each core (needs MCU_DATA)
+	$(BENCH).cycles
+
+bench-streaming: setup ## What streaming saves on keyword models (needs MCU_DATA)
+	$(BENCH).streaming
+
+bench-portable: setup ## The share of real models that runs as portable C (needs MCU_DATA)
+	$(BENCH).portable_share
 
 bench-real: setup ## Scores of pretrained models on real sound and pictures (needs MCU_DATA)
 	$(BENCH).real
