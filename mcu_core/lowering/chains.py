@@ -94,13 +94,21 @@ def _interpolated(out: Emitter, chain: Chain, x: View, grid: Grid) -> View:
     if len(levels) == 1:
         return lookup(out, x, grid.quantize(function(levels[0].table_points())), grid)
 
-    parts = Grid.wide(grid.range.span)
-    table = parts.quantize(function(levels[-1].table_points()))
-    total = lookup(out, out.convert(x, levels[-1]), table, parts)
+    # Each outer table adds what the function gains beyond the edges of the table inside it.
+    centre = function(levels[-1].table_points())
+    outer_tables = []
     for outer, inner in reversed(list(pairwise(levels))):
         points, near = outer.table_points(), inner.table_points()
-        rest = function(points) - function(np.clip(points, near[0], near[-1]))
-        sides = lookup(out, out.convert(x, outer), parts.quantize(rest), parts)
+        outer_tables.append((outer, function(points), function(np.clip(points, near[0], near[-1]))))
+    reach = max(float(np.abs([centre, y, y - edges]).max()) for _, y, edges in outer_tables)
+    fits = grid.dtype == "int16" and reach <= grid.range.magnitude
+    parts = grid if fits else Grid.wide(reach)
+
+    total = lookup(out, out.convert(x, levels[-1]), parts.quantize(centre), parts)
+    for outer, values, edges in outer_tables:
+        # A difference of rounded values, so that the sum of the tables is rounded only once.
+        rest = parts.quantize(values).astype(np.int64) - parts.quantize(edges)
+        sides = lookup(out, out.convert(x, outer), np.clip(rest, *parts.limits), parts)
         result = grid if outer is levels[0] else parts
         call = Call(out, chain.members[-1], lambda _: x, result, result.limits)
         total = add_views(call, total, sides)

@@ -34,7 +34,7 @@ def safe_rescale(factor: ArrayLike, bound: ArrayLike) -> ir.Rescale:
 
     That takes an output range a million times narrower than the sums, which saturates anyway.
     """
-    largest = np.maximum(2.0**30 / np.maximum(bound, 2), 1 - 2.0**-30)
+    largest = np.maximum(2.0**30 / np.maximum(bound, 2), 1) * (1 - 2.0**-30)
     factors = np.asarray(factor, np.float64)
     return ir.Rescale.of(np.clip(factors, -largest, largest))
 
