@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import DataError
-from mcu_core.fx.builder import constant_of
+from mcu_core.fx.builder import constant_of, rank_of
 from mcu_core.fx.structure import Structure
 from mcu_core.ir.grids import Range
-from mcu_core.quantizer.batching import Run
+from mcu_core.quantizer.batching import Inputs, Run
+from mcu_core.quantizer.factors import FactorRecorder, factors_of
 from mcu_core.quantizer.ranges import softmax_axes
 from mcu_core.quantizer.samples import Picker, batch_size, calls_of, stacked
 from mcu_core.quantizer.statistics import Recorder, Statistics
@@ -28,6 +30,19 @@ _BELL = 0.5 + 0.5 * np.arctanh(np.linspace(-0.999, 0.999, 1000)) / np.arctanh(0.
 
 class _Recording(Run):
     recorders: Mapping[Node, Recorder]
+    factors: Mapping[Node, Mapping[Node, FactorRecorder]]  # by product, and then by operand
+
+    def compute(self, node: Node, inputs: Inputs) -> Any:
+        for factor, recorder in self.factors.get(node, {}).items():
+            (other,) = inputs.keys() - {factor}
+            rank = rank_of(node)
+            recorder.add(*(self._aligned(x, inputs[x], rank) for x in (factor, other)))
+        return super().compute(node, inputs)
+
+    def _aligned(self, node: Node, value: Tensor, rank: int) -> Tensor:
+        """With a batch axis, and then `rank` others."""
+        batch = self.graph.for_each(node, value, 1)
+        return batch.reshape(len(batch), *(1,) * (rank - rank_of(node)), *batch.shape[1:])
 
     def write(self, node: Node, value: Any) -> Any:
         if node in self.recorders:
@@ -51,6 +66,10 @@ def measure_ranges(
         for node in structure.stored
         if node.op != "get_attr"
     }
+    recording.factors = {
+        node: {x: FactorRecorder() for x in factors_of(structure, node)}
+        for node in structure.graph.nodes
+    }
     calls, size = enumerate(calls_of(program, calibration)), batch_size(structure)
     while batch := dict(islice(calls, size)):
         recording(stacked(list(batch.values())))
@@ -59,6 +78,9 @@ def measure_ranges(
             picker.offer(index, arguments)
         context.diagnostics.progress("Calibrating", max(batch) + 1, total)
     measured = {node: recorder.statistics() for node, recorder in recording.recorders.items()}
+    for product, factors in recording.factors.items():
+        for factor, recorder in factors.items():
+            measured[factor].factor_limits[product] = recorder.limit()
     return measured | _of_constants(structure.stored)
 
 

@@ -97,6 +97,9 @@ def _needed_by(
             return seen  # already exact
         trimmed = _without_flat_ends(chain, seen, result, steps)
         return _without_flat_ends(chain, trimmed, result, steps) if seen.is_masked else trimmed
+    if kind == "mul":
+        limit = statistics[node].factor_limits.get(structure.producer(reader), math.inf)
+        return seen.within(Range(-limit, limit))
     if kind == "softmax":
         return seen.within(Range(statistics[node].softmax_floor - _SOFTMAX_DEPTH, math.inf))
     if kind in ("amax", "argmax", "max_pool2d", "maximum") and seen.is_masked:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir.grids import MASKED, Grid, Range
@@ -23,13 +24,15 @@ _WIDEST_MARGIN = 0.2
 class Statistics:
     """`sample` is a uniform draw of the values. `softmax_floor` is the lowest row maximum.
 
-    `extremes` has the lowest and highest value on each calibration sample.
+    `extremes` has the lowest and highest value on each calibration sample. `factor_limits` has the
+    size beyond which the tensor should saturate, for a multiplication that reads it.
     """
 
     range: Range
     sample: Array = field(default_factory=lambda: np.zeros(1, np.float32))
     softmax_floor: float = -math.inf
     extremes: Array | None = None
+    factor_limits: dict[Node, float] = field(default_factory=dict)
 
 
 def _least_squares_range(seen: Range, values: Array) -> Range:

@@ -102,12 +102,9 @@ CASES = {
     "relu_rnn": (lambda: recurrent(nn.RNN(8, 6, nonlinearity="relu")), TOKENS),
     "lstm_cell": (lambda: nn.LSTMCell(8, 6), (2, 8)),
 }
-COARSE = pytest.mark.xfail(reason="The core's quantizer leaves it 15% off, on Cortex-M too")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[COARSE] if name == "cosine" else []) for name in CASES]
-)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_operator_runs_on_the_npu(name):
     factory, shape = CASES[name]

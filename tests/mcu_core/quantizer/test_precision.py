@@ -73,6 +73,44 @@ def test_a_function_of_int16_is_close_over_its_whole_range(function):
     assert (abs(got - wanted) > 0.003 * abs(wanted).max()).mean() < 0.002
 
 
+def some_rows_times(gain):
+    def sample(rng):
+        gains = torch.where(torch.rand(8, 1, generator=rng) < 0.02, gain, 1.0)
+        return gains * torch.randn(8, 16, generator=rng)
+
+    return sample
+
+
+@pytest.mark.parametrize(
+    ("function", "sample"),
+    [
+        (lambda x: F.cosine_similarity(x, x[:1, :1].tanh()), (2, 4, 30)),
+        (lambda x: F.normalize(x, dim=-1), some_rows_times(0.0)),
+        (lambda x: x / (x.abs().sum(-1, True) + 1e-9), some_rows_times(0.0)),
+        (lambda x: x / x.abs().amax(-1, True), some_rows_times(1e-3)),
+        (lambda x: x[0] ** 2 / (x[0] ** 2 + x[1] ** 2 + 1e-6), (2, 200)),
+    ],
+    ids=["cosine", "silent rows", "silent sums", "quiet rows", "share of power"],
+)
+def test_a_divisor_that_is_sometimes_tiny_spoils_no_other_quotient(function, sample):
+    result = trial(Model(lambda _, x: function(x)), sample, calibration=32, fresh=64)
+    assert max(result.errors()) < 0.05
+
+
+def test_a_sum_of_tables_is_rounded_only_once():
+    def spread(rng):
+        return 10 ** (-3 * torch.rand(1, 256, generator=rng))
+
+    result = trial(Model(lambda _, x: x.reciprocal()), spread, activations="int16")
+    assert result.counts["lookup"] == 3
+    loud = [(torch.linspace(0.2, 0.9, 256)[None],)]
+    got, wanted = (
+        results(x, result.pipeline.signature, loud)[0]
+        for x in (result.graph, result.pipeline.quantized)
+    )
+    assert abs(got - wanted).max() < 1.01 * result.graph.outputs[0].scale
+
+
 def hidden_signal():
     """The signal rides on a common level, which the first layer takes away."""
     first = nn.Linear(16, 16)
