@@ -11,7 +11,8 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 
-_LARGEST_MEAN = 0.15
+# A little above the 8% that the quantizer settles for.
+_LARGEST_MEAN = 0.1
 # A sample or a part is ruined if its error is this much of its variation.
 _RUINED = 0.5
 _MOST_RUINED_SAMPLES = 0.05
@@ -67,12 +68,12 @@ def _sample_distances(error: Array, wanted: Array) -> Array:
 
 
 def _ruined_samples(each: Array) -> str | None:
-    if each.mean() > _LARGEST_MEAN:
-        return f"is off by {each.mean():.0%} of its variation"
     ruined = each[each > _RUINED]
-    if len(ruined) > _MOST_RUINED_SAMPLES * len(each):
+    if _MOST_RUINED_SAMPLES < len(ruined) / len(each) < 0.5:
         share = f"{len(ruined)} of {len(each)}"
         return f"is off by {ruined.mean():.0%} of its variation for {share} inputs"
+    if each.mean() > _LARGEST_MEAN:
+        return f"is off by {each.mean():.0%} of its variation"
     return None
 
 

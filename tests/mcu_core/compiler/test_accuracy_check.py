@@ -94,6 +94,7 @@ def scaled(axis, index, factor):
     ("wanted", "error", "finding"),
     [
         (WANTED, 0.02 * NOISE, None),
+        (WANTED, 0.12 * NOISE, "is off by 12% of its variation"),
         (WANTED + 1000, NOISE / 2, "is off by 49% of its variation"),
         (WANTED * scaled(0, 0, 1000), NOISE, "of its variation"),
         (WANTED * scaled(0, slice(40), 0), NOISE * scaled(0, slice(40), 0), "of its variation"),
@@ -102,7 +103,17 @@ def scaled(axis, index, factor):
         (WANTED + scaled(2, 0, 5000), NOISE, "at index 0, 1, 2, 3, 4, 5, 6, 7 of axis 1"),
         (np.zeros_like(WANTED), 0 * NOISE, None),
     ],
-    ids=["fine", "offset", "large sample", "silence", "few", "boxes", "one offset", "constant"],
+    ids=[
+        "fine",
+        "noisy",
+        "offset",
+        "large sample",
+        "silence",
+        "few",
+        "boxes",
+        "one offset",
+        "constant",
+    ],
 )
 def test_nothing_hides_an_error(wanted, error, finding):
     found = distance_of(wanted + error, wanted).finding
