@@ -25,7 +25,7 @@ def streamed(graph, hop, axis=1):
 
 def assert_same_bytes(graph, result):
     """From the first call on, since the stream starts as a window of zeros does."""
-    (x,), hop, axis = graph.inputs, result.streaming.hop, result.streaming.axis
+    (x,), axis = graph.inputs, result.streaming.axis
     window, stream = np.full(x.shape, x.zero_point, np.int8), ir.Interpreter(result)
     for call in range(2 * result.streaming.calls + 1):
         frames = Network.values(result.inputs[0], call)
