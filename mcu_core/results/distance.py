@@ -68,13 +68,12 @@ def _sample_distances(error: Array, wanted: Array) -> Array:
 
 
 def _ruined_samples(each: Array) -> str | None:
-    ruined = each[each > _RUINED]
-    if _MOST_RUINED_SAMPLES < len(ruined) / len(each) < 0.5:
+    ruined, others = each[each > _RUINED], each[each <= _RUINED]
+    others_are_fine = others.size and others.mean() <= _LARGEST_MEAN
+    if others_are_fine and len(ruined) > _MOST_RUINED_SAMPLES * len(each):
         share = f"{len(ruined)} of {len(each)}"
         return f"is off by {ruined.mean():.0%} of its variation for {share} inputs"
-    if each.mean() > _LARGEST_MEAN:
-        return f"is off by {each.mean():.0%} of its variation"
-    return None
+    return f"is off by {each.mean():.0%} of its variation" if each.mean() > _LARGEST_MEAN else None
 
 
 def _ruined_part(error: Array, wanted: Array) -> str | None:
