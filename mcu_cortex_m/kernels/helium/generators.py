@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mcu_core.stages.kernels import Kernel, KernelContext
-from mcu_cortex_m.kernels.helium import movement
+from mcu_cortex_m.kernels.helium import movement, sound
 from mcu_cortex_m.kernels.helium.convolution import convolution
 from mcu_cortex_m.kernels.helium.depthwise import depthwise
 from mcu_cortex_m.kernels.helium.elementwise import elementwise, prelu
@@ -18,7 +18,6 @@ from mcu_cortex_m.kernels.helium.sequence_lstm import sequence_lstm
 from mcu_cortex_m.kernels.helium.softmax import softmax, wide_softmax
 from mcu_cortex_m.kernels.helium.svdf import svdf
 from mcu_cortex_m.kernels.helium.transposed_convolution import transposed_convolution
-from mcu_cortex_m.kernels.sound import helium as sound
 
 GENERATORS: dict[str, Callable[[Any, KernelContext], Kernel | None]] = {
     **dict.fromkeys(("conv2d", "conv_add", "linear", "wide_conv2d", "wide_linear"), convolution),

@@ -48,10 +48,10 @@ class Style:
     def cycles(self, asm: Assembly) -> int:
         """What straight-line code costs in a loop, once it is ordered for the core."""
         assert self.core
-        return self.core.cycles(self._ordered(asm.lines), looping=True)
+        return self.core.cycles(self.ordered(asm.lines), looping=True)
 
     def finish(self, asm: Assembly, kind: str, summary: str) -> Function:
-        asm.lines = self._ordered(asm.lines)
+        asm.lines = self.ordered(asm.lines)
         return asm.finish(f"{self.prefix}{self._library}_{kind}", summary)
 
     def kernel(
@@ -76,7 +76,7 @@ class Style:
             overread=overread,
         )
 
-    def _ordered(self, lines: list[str]) -> list[str]:
+    def ordered(self, lines: list[str]) -> list[str]:
         if self.core and self.effort:
             return schedule(lines, self.core, effort=self.effort)
         return lines

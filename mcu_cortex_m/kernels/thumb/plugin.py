@@ -31,7 +31,8 @@ class Thumb2Kernels(KernelLibrary):
         compact, core = context.optimize == "size", core_timing(context.target)
         # The generators write in the order that suits these two.
         effort = 0 if core.name in ("cortex-m3", "cortex-m4") else 1
-        return select(op, Style(context.prefix, self.name == "dsp", compact, core, effort=effort))
+        style = Style(context.prefix, self.name == "dsp", compact, core, effort=effort)
+        return select(op, style, context)
 
 
 class DspKernels(Thumb2Kernels):

@@ -1,25 +1,17 @@
 """Sums of squares, bands and curves, four 64-bit values at a time."""
 
-import numpy as np
-
-from mcu_core.base.arrays import Array
 from mcu_core.ir import Tensor
 from mcu_core.ir.ops.power import FRACTION_BITS, Bands, Curve
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.helium.vectors import lane_loop
 
-# Loads of four powers may pass the last one by so much.
-OVERREAD = 24
+# The values of a band that are read at once.
+LANES = 4
 
 
 def _load_halves(asm: Assembly, pointer: str) -> None:
     """The low words of four values to q0, and their high words to q1."""
     asm(f"vld20.32 {{q0, q1}}, [{pointer}]", f"vld21.32 {{q0, q1}}, [{pointer}]!")
-
-
-def curve_table(curve: Curve) -> Array:
-    """Each entry has a next one to load."""
-    return np.append(curve.table, curve.table[-1])
 
 
 def apply_curve(curve: Curve, count: int, output: Tensor | None) -> Assembly:
@@ -59,16 +51,6 @@ def apply_curve(curve: Curve, count: int, output: Tensor | None) -> Assembly:
                 "vstrb.32 q4, [r1], #4",
             )
     return asm
-
-
-def band_table(bands: Bands) -> Array:
-    """For each band: its first byte, its number of vectors, and weights that fill those."""
-    value_bytes = 8 if bands.root is None else 4
-    table: list[int] = []
-    for start, weights in bands.each():
-        vectors = max(-(-len(weights) // 4), 1)
-        table += [start * value_bytes, vectors, *weights, *[0] * (4 * vectors - len(weights))]
-    return np.array(table, np.uint16)
 
 
 def sum_bands(bands: Bands) -> Assembly:

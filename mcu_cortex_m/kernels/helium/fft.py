@@ -131,6 +131,13 @@ def _set_lanes(asm: Assembly, vector: str, values: Sequence[int]) -> None:
             asm(f"vmov.32 {vector}[{lane}], {value}")
 
 
+def split_twiddles(plan: Plan) -> Array:
+    """The last one stays whole, since portable C takes the middle bin."""
+    twiddles = plan.split_twiddles(SPECTRUM_SHIFT).astype(np.int32)
+    twiddles[:-1] //= 2
+    return twiddles
+
+
 def split(count: int, as_power: bool) -> Assembly:
     """All bins but the middle one. `count` is a multiple of four."""
     asm = Assembly("void *points", "const int32_t *twiddles")
