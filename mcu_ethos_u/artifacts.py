@@ -21,8 +21,8 @@ def job_artifacts(jobs: Sequence[NpuJob], vela: Vela) -> tuple[Artifact, Artifac
         "accelerator": vela.accelerator,
         "system_config": vela.system_config,
         "memory_mode": vela.memory_mode,
-        "constants_in_sram": vela.areas[0].memory == "Sram",
-        "clock_mhz": next((job.compiled.clock_mhz for job in jobs), None),
+        "constants_in_sram": vela.has_constants_in_sram,
+        "clock_mhz": next((min(job.compiled.clock_mhz, vela.fastest_mhz) for job in jobs), None),
         "partitions": partitions,
     }
     return Artifact("npu", blobs, details={"npu": system}), Artifact("tosa", graphs)

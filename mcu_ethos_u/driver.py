@@ -16,7 +16,11 @@ int ethosu_invoke_v3(struct ethosu_driver *driver, const void *payload, const in
                      uint64_t *const addresses, const size_t *sizes, const int count, void *user);
 
 #if {PREFIX}NPU_FAST_BYTES && !defined({PREFIX}NPU_FAST_FROM_DRIVER)
-static uint8_t {prefix}npu_fast[{PREFIX}NPU_FAST_BYTES] {PREFIX}NPU_BUFFER(".bss.ethos_u_fast");
+#ifdef __ELF__
+__attribute__((section(".bss.ethos_u_fast")))
+#endif
+static uint8_t {prefix}npu_fast[{PREFIX}NPU_FAST_BYTES]
+    __attribute__((aligned({PREFIX}ARENA_ALIGNMENT)));
 #else
 #define {prefix}npu_fast NULL
 #endif
@@ -51,6 +55,7 @@ _HEADER = """\
  *
  * Vela planned for {system}. The NPU must reach these there:
 {places}
+ * {PREFIX}WEIGHTS_SECTION and {PREFIX}ARENA_SECTION choose other sections.
  * Build the driver with {settings}.
  *
  * With a data cache, align the arena to {PREFIX}ARENA_ALIGNMENT. Define the driver's
@@ -61,15 +66,8 @@ _HEADER = """\
  * {PREFIX}NPU_FAST_FROM_DRIVER to leave it out. */
 #define {PREFIX}NPU_FAST_BYTES {fast}
 #define {PREFIX}ARENA_ALIGNMENT {line}
-
-/* As in: static uint8_t arena[{PREFIX}ARENA_BYTES] {PREFIX}ARENA_ATTRIBUTES; */
-#define {PREFIX}ARENA_ATTRIBUTES {PREFIX}NPU_BUFFER(".bss.ethos_u_arena")
-#ifndef {PREFIX}NPU_BUFFER
-#ifdef __ELF__
-#define {PREFIX}NPU_BUFFER(name) __attribute__((aligned({line}), section(name)))
-#else
-#define {PREFIX}NPU_BUFFER(name) __attribute__((aligned({line})))
-#endif
+#if !defined({PREFIX}ARENA_SECTION) && defined(__ELF__)
+#define {PREFIX}ARENA_SECTION ".bss.ethos_u_arena"
 #endif"""
 
 

@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from mcu_core import ir
-from mcu_core.base.errors import ModelError
+from mcu_core.base.errors import BudgetError, ModelError
+from mcu_core.codegen.budgets import Budgets
+from mcu_core.codegen.layout import BundleLayout
 from mcu_core.codegen.plan.schedule import CACHE_LINE
 from mcu_core.codegen.serialize import serialize_c
 from mcu_core.ir.analysis.branches import guards
 from mcu_core.ir.storage import graph_artifact
 from mcu_core.model.artifacts import Artifact, Fallback
+from mcu_core.model.chips import STACK_BYTES, Chip
 from mcu_core.stages.context import Context
 from mcu_core.stages.registry import registry
 from mcu_ethos_u.artifacts import job_artifacts
@@ -19,7 +22,7 @@ from mcu_ethos_u.job import NpuJob
 from mcu_ethos_u.placement import Placement, place
 from mcu_ethos_u.pte import lacks_kernel, serialize_pte
 from mcu_ethos_u.targets import host_core
-from mcu_ethos_u.vela import Vela
+from mcu_ethos_u.vela import Vela, VelaResult
 
 
 def serialize(graph: ir.Graph, context: Context) -> list[Artifact]:
@@ -89,14 +92,14 @@ def _within_budgets(graph: ir.Graph, context: Context) -> tuple[Vela, Placement,
         placement = place(graph, vela, context)
         try:
             return vela, placement, _bundle(placement, vela, context)
-        except ModelError as error:
+        except BudgetError as error:
             failure = error
     raise failure
 
 
 def _schedules(graph: ir.Graph, context: Context) -> Iterator[Vela]:
     """What the options ask for, and then slower schedules that may meet a budget for RAM."""
-    vela, ram = Vela.configure(context.target, context.options), context.options.ram
+    vela, ram = Vela.configure(context.target, context.options), Budgets.of(context).ram
     yield vela
     if ram is None or vela.optimize == "Size":
         return
@@ -113,4 +116,24 @@ def _bundle(placement: Placement, vela: Vela, context: Context) -> Artifact:
     libraries = registry().kernel_libraries_for(core)
     on_core = replace(context, target=core, kernel_libraries=libraries)
     text = header_text(jobs, vela, context.name) if jobs else ""
-    return serialize_c(placement.graph, on_core, header_text=text)
+    bundle = serialize_c(placement.graph, on_core, header_text=text)
+    if context.chip and context.options.ram is None:
+        _check_chip(context.chip, BundleLayout.of(bundle), jobs, vela)
+    return bundle
+
+
+def _check_chip(chip: Chip, layout: BundleLayout, jobs: list[VelaResult], vela: Vela) -> None:
+    """Some memory modes need RAM beside the arena and the state."""
+    beside = max((job.fast_scratch_bytes for job in jobs), default=0)
+    if vela.has_constants_in_sram:
+        beside += sum(len(job.commands) + len(job.weights) for job in jobs)
+    needed = layout.arena_bytes + layout.state_bytes + beside + STACK_BYTES
+    if (shortfall := needed - chip.rams[0].nbytes) > 0:
+        raise BudgetError(
+            f"The model takes {needed:,} bytes of {chip.rams[0].name} in {chip.name}, which is "
+            f"{shortfall:,} too many. Of those, {vela.memory_mode} needs {beside:,} beside the "
+            "arena. Use memory_mode=Shared_Sram.",
+            "RAM",
+            needed,
+            shortfall,
+        )

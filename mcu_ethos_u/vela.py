@@ -5,6 +5,7 @@ from __future__ import annotations
 import configparser
 import csv
 import importlib.resources
+import math
 import re
 import subprocess
 import sys
@@ -74,14 +75,17 @@ class Vela:
     optimize: str
     config: str = field(repr=False)
     scratch_limit: int | None = None
+    fastest_mhz: float = math.inf  # an NPU is clocked no faster than its chip
 
     @classmethod
     def configure(cls, target: Target, options: EthosUOptions) -> Vela:
         text, sections = _read_config(options.vela_config)
+        # A chip keeps its constants in flash, and has no DRAM.
+        defaults = target.properties | ({"memory_mode": "Shared_Sram"} if target.chip else {})
 
         def choose(name: str, prefix: str, given: str | None) -> str:
             known = [part.removeprefix(prefix) for part in sections if part.startswith(prefix)]
-            default = known[0] if len(known) == 1 else str(target.properties.get(name, ""))
+            default = known[0] if len(known) == 1 else str(defaults.get(name, ""))
             if not known:
                 raise McuError(f"{options.vela_config} has no [{prefix}NAME] section. Add one.")
             if given is None and default not in known:
@@ -96,6 +100,7 @@ class Vela:
             choose("memory_mode", "Memory_Mode.", options.memory_mode),
             "Size" if options.optimize == "size" else "Performance",
             text,
+            fastest_mhz=target.chip.clock_mhz if target.chip else math.inf,
         )
 
     @property
@@ -118,6 +123,10 @@ class Vela:
         mode, system = f"Memory_Mode.{self.memory_mode}", f"System_Config.{self.system_config}"
         ports = (setting(mode, f"{x}_mem_area", "Axi0") for x in ("const", "arena", "cache"))
         return tuple(Area(int(x == "Axi1"), setting(system, f"{x}_port", "Sram")) for x in ports)
+
+    @property
+    def has_constants_in_sram(self) -> bool:
+        return self.areas[0].memory == "Sram"
 
     @property
     def flags(self) -> list[str]:

@@ -44,7 +44,7 @@ def fit(
         build = load(model)
         if (artifact := build.artifact(KIND)) is None or build.target.toolchain is None:
             raise McuError(f"{model} was not built for a CPU. Give the model itself.")
-        graph = load_graph(artifact)
+        graph, keep_bytes = load_graph(artifact), build.artifact("float-graph") is None
     else:
         # The integer graph is the same for every core, so any of them will do.
         core = next(each.chip.core for each in targets if each.chip)
@@ -52,11 +52,11 @@ def fit(
         pipeline = open_pipeline(model, core, options, data, channels_last, state, constant, stream)
         with output.tasks() as show:
             pipeline.context.diagnostics.on_progress = show
-            graph = pipeline.checked
+            graph, keep_bytes = pipeline.checked, pipeline.context.keep_bytes
     own = {k: v for k, v in options.items() if k.replace("-", "_") in option_names(CodegenOptions)}
     rows = []
     with output.progress("Trying chips", len(targets)) as advance:
-        for row in fit_graph(graph, targets, own):
+        for row in fit_graph(graph, targets, own, keep_bytes):
             rows.append(row)
             advance()
     if as_json:

@@ -27,13 +27,15 @@ class Fit:
     note: str = ""
 
 
-def fit(graph: Graph, targets: Iterable[Target], options: Mapping[str, Any]) -> Iterator[Fit]:
+def fit(
+    graph: Graph, targets: Iterable[Target], options: Mapping[str, Any], keep_bytes: bool = False
+) -> Iterator[Fit]:
     """Chips on which the model is the same code share one measurement."""
     measured: dict[object, Profile] = {}
     for target in targets:
         assert target.chip is not None
         try:
-            build = build_graph(graph, target, options=options)
+            build = build_graph(graph, target, options=options, keep_bytes=keep_bytes)
         except BudgetError as error:
             needed = {"RAM": (error.needed, None), "flash": (None, error.needed)}[error.memory]
             note = f"{error.shortfall:,} bytes short of {error.memory}"
@@ -42,7 +44,9 @@ def fit(graph: Graph, targets: Iterable[Target], options: Mapping[str, Any]) -> 
         if (bundle := build.artifact("c")) is None:
             yield Fit(target.name, False, note="it has no C bundle for this chip")
             continue
-        code = (target.chip.core, target.chip.npu, BundleLayout.of(bundle))
+        # With an NPU there are two clocks, so the time does not scale with the chip's.
+        npu = (target.chip.npu, target.chip.clock_mhz) if target.chip.npu else None
+        code = (target.chip.core, npu, BundleLayout.of(bundle))
         if code not in measured:
             measured[code] = _measure(build)
         profile, clock_mhz = measured[code], target.chip.clock_mhz

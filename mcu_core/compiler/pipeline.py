@@ -235,9 +235,14 @@ def build_graph(
     backend: str | Backend[Any] | None = None,
     name: str = "model",
     options: Mapping[str, Any] | None = None,
+    keep_bytes: bool = False,
 ) -> Build:
-    """Serializes an integer graph as it is, after only the passes that the backend needs."""
+    """Serializes an integer graph as it is, after only the passes that the backend needs.
+
+    With `keep_bytes`, those are only the exact ones, as for a model that came in integers.
+    """
     stages, context = configure(target, backend, name, options)
+    context = dataclasses.replace(context, keep_bytes=keep_bytes)
     needed = stages.graph_passes if isinstance(stages, IntegerBackend) else ()
     artifacts = stages.serialize(run_passes(graph, needed, context), context)
     signature = Signature.of_tensors(graph.input_specs, graph.output_specs, always_tuple=True)

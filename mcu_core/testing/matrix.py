@@ -153,7 +153,9 @@ def _checks(
     stages, core = registry().backends[backend], registry().targets[target]
     if name.startswith(KERNEL):
         # Kernel libraries belong to the target, and run on the simulator of its own backend.
+        # An NPU has none: its host core is a target of its own.
         own = isinstance(stages, IntegerBackend) and core.default_backend == backend
+        own &= not hasattr(stages.Options, "host_core")
         steps = [step for step in stages.simulators[:1] if own and step in simulators]
     elif CASES[name].scenario:
         steps = sorted(simulators, key=lambda step: simulators[step] is not None)[:1]

@@ -1,5 +1,6 @@
 """A "c" artifact as the firmware sees it."""
 
+from dataclasses import replace
 from importlib.resources import files
 
 from mcu_core.base.errors import SimulationError
@@ -31,7 +32,10 @@ def core_of(build: BuildData) -> Target:
     artifact = build.artifact("c")
     if artifact is None or "npu" not in artifact.details:
         return build.target
-    return registry().targets[artifact.details["npu"]["host_core"]]
+    core = registry().targets[artifact.details["npu"]["host_core"]]
+    if chip := build.target.chip:
+        return replace(core, properties=core.in_chip(chip).properties)
+    return core
 
 
 def why_no_bundle(build: BuildData) -> str | None:

@@ -94,10 +94,23 @@ def test_a_budget_for_ram_steers_vela(qemu):
         built(ram=1000)
 
 
-def test_it_compiles_cleanly_into_aligned_sections(tmp_path, qemu):
+@pytest.mark.parametrize(
+    ("defines", "names"),
+    [
+        ([], [".rodata.ethos_u_payload", ".rodata.ethos_u_weights", ".bss.ethos_u_arena"]),
+        (
+            [
+                '-DMODEL_WEIGHTS_SECTION=".my_ethos_u_flash"',
+                '-DMODEL_ARENA_SECTION=".my_ethos_u_ram"',
+            ],
+            [".my_ethos_u_flash", ".my_ethos_u_ram"],
+        ),
+    ],
+)
+def test_it_compiles_cleanly_into_aligned_sections(defines, names, tmp_path, qemu):
     folder = built(target=U65).save(tmp_path / "out") / "c"
     (folder / "main.c").write_text(
-        '#include "model.h"\nuint8_t arena[MODEL_ARENA_BYTES] MODEL_ARENA_ATTRIBUTES;\n'
+        '#include "model.h"\nuint8_t arena[MODEL_ARENA_BYTES] MODEL_IN_ARENA;\n'
     )
     flags = [
         "-std=c99",
@@ -110,19 +123,14 @@ def test_it_compiles_cleanly_into_aligned_sections(tmp_path, qemu):
         "-r",
     ]
     subprocess.run(
-        ["arm-none-eabi-gcc", *flags, *folder.glob("*.c"), "-o", tmp_path / "all.o"], check=True
+        ["arm-none-eabi-gcc", *flags, *defines, *folder.glob("*.c"), "-o", tmp_path / "all.o"],
+        check=True,
     )
     with (tmp_path / "all.o").open("rb") as file:
         sections = {
             x.name: x["sh_addralign"] for x in ELFFile(file).iter_sections() if "ethos_u" in x.name
         }
-    names = [
-        ".rodata.ethos_u_payload",
-        ".rodata.ethos_u_weights",
-        ".bss.ethos_u_arena",
-        ".bss.ethos_u_fast",
-    ]
-    assert sections == dict.fromkeys(names, 32)
+    assert sections == dict.fromkeys([*names, ".bss.ethos_u_fast"], 32)
 
 
 @pytest.mark.parametrize(
