@@ -38,9 +38,10 @@ def matmul(op: Matmul | WideMatmul, style: Style) -> Kernel | None:
 class _Side:
     """One of the inputs. `interleaved` operands hold values 0 and 2, then 1 and 3, of four."""
 
-    def __init__(self, asm: Assembly, tensor: Tensor, pointer: str, interleaved: bool) -> None:
-        self.asm, self.tensor, self.interleaved = asm, tensor, interleaved
-        self.cursor, self.item = Cursor(asm, pointer), item_bytes(tensor)
+    def __init__(self, cursor: Cursor, tensor: Tensor, interleaved: bool) -> None:
+        self.asm = asm = cursor.asm
+        self.tensor, self.interleaved = tensor, interleaved
+        self.cursor, self.item = cursor, item_bytes(tensor)
         self.row_bytes = tensor.shape[2] * self.item
         self.offsets = asm.take("minus the zero point, twice") if tensor.zero_point else None
         if self.offsets:
@@ -58,8 +59,11 @@ class _Side:
             return
         with temporaries(asm, int(self.interleaved)) as spare:
             word = spare[0] if spare else first
-            asm(f"ldr {word}, {self.cursor.at(at)}")
-            asm(f"ldr {second}, {self.cursor.at(at + 4)}")
+            if self.tensor.shape[2] % 4 == 0:  # The cursor then stays on whole words.
+                self.cursor.load_words([word, second], at)
+            else:
+                asm(f"ldr {word}, {self.cursor.at(at)}")
+                asm(f"ldr {second}, {self.cursor.at(at + 4)}")
             if spare:
                 asm(f"pkhbt {first}, {word}, {second}, lsl #16")
                 asm(f"pkhtb {second}, {second}, {word}, asr #16")
@@ -90,7 +94,7 @@ class _Matmul:
         asm.release(value)
         pairs = zip(op.inputs, asm.arguments, strict=False)
         self.left, self.right = (
-            _Side(asm, x, pointer, "int8" in types[:2]) for x, pointer in pairs
+            _Side(style.cursor(asm, pointer), x, "int8" in types[:2]) for x, pointer in pairs
         )
         self.width = 2 if self.requantizer.long else 1
         # Four operands, a counter, and a spare if the inputs differ in type.

@@ -79,12 +79,17 @@ class WideGeneral(_Wide):
         super().__init__(exact, bias, 0 * bias)
         self.long = bool((abs(self.bounds) >= 1 << 31).any())
         self.addend = bias * self.multiplier + (2 * exact.zero_point + 1 << self.shifts - 1)
+        self.common = bool(np.ptp(self.shifts) == 0)
 
     def words(self, scaled: Array | bool = False) -> Array:
-        """The last has a byte for each shift: of the low word, the high word, and the result."""
+        """The last has a byte for each shift: of the low word, the high word, and the result.
+
+        Where all channels have one shift, the code holds it instead.
+        """
         within = np.minimum(self.shifts, 32)
         shifts = within | 32 - within << 8 | self.shifts - within << 16
-        return np.stack([self.multiplier, self.addend, self.addend >> 32, shifts], axis=1)
+        columns = [self.multiplier, self.addend, self.addend >> 32, shifts]
+        return np.stack(columns[: 3 if self.common else 4], axis=1)
 
     def emit(
         self, asm: Assembly, value: str, words: Sequence[str], spare: str, scaled: bool = False
@@ -93,7 +98,7 @@ class WideGeneral(_Wide):
             asm(f"asr {value}, {value}, #8")
         asm(f"smull {spare}, {value}, {value}, {words[0]}")
         asm(f"adds {spare}, {spare}, {words[1]}", f"adc {value}, {value}, {words[2]}")
-        self._shift(asm, value, spare, value, words[3])
+        self._shift(asm, value, spare, value, words)
 
     def emit_long(
         self, asm: Assembly, low: str, high: str, words: Sequence[str], spare: str
@@ -101,10 +106,20 @@ class WideGeneral(_Wide):
         """Leaves the output in `low`."""
         asm(f"mla {high}, {high}, {words[0]}, {words[2]}", f"mov {spare}, {words[1]}")
         asm(f"umlal {spare}, {high}, {low}, {words[0]}")
-        self._shift(asm, low, spare, high, words[3])
+        self._shift(asm, low, spare, high, words)
 
-    def _shift(self, asm: Assembly, result: str, low: str, high: str, shifts: str) -> None:
-        """A shift by a register reads its lowest byte, so the word of shifts turns full circle."""
+    def _shift(self, asm: Assembly, result: str, low: str, high: str, words: Sequence[str]) -> None:
+        if self.common:
+            if (shift := int(self.shifts[0])) < 32:
+                asm(
+                    f"lsr {low}, {low}, #{shift}", f"orr {result}, {low}, {high}, lsl #{32 - shift}"
+                )
+            elif result != high:
+                asm(f"mov {result}, {high}")
+            saturate(asm, result, max(shift - 32, 0), self.exact.clamp, self.bits)
+            return
+        # A shift by a register reads its lowest byte, so the word of shifts turns full circle.
+        shifts = words[3]
         asm(f"lsr {low}, {low}, {shifts}", f"ror {shifts}, {shifts}, #8")
         asm(f"lsl {high}, {high}, {shifts}", f"ror {shifts}, {shifts}, #8")
         asm(f"orr {result}, {low}, {high}")

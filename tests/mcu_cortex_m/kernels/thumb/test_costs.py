@@ -27,7 +27,7 @@ PINNED = {
     "transpose": (6_939, 6_939),
     "conv_1d_odd": (57_973, 91_509),
     "conv_1x1_narrow": (100_243, 156_403),
-    "first_1_channel": (300_544, 473_196),
+    "first_1_channel": (300_168, 473_196),
     "first_3_channels": (448_519, 697_487),
 }
 
