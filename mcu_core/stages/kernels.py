@@ -79,3 +79,11 @@ class KernelLibrary(ABC):
 
     @abstractmethod
     def select(self, op: Op, context: KernelContext) -> Kernel | None: ...
+
+    def copy(self, nbytes: int, context: KernelContext) -> Kernel | None:
+        """Copies `input0` to `output0`, where the memory plan needs that, as to store a state.
+
+        Both are `uint8_t` pointers aligned to 4, and `output0` may overlap `input0` from below. The
+        kernel gets no scratch or constants. A library is asked only if it also runs a layer.
+        """
+        return None

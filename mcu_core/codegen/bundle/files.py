@@ -46,7 +46,7 @@ def write_bundle(
             earlier = sum(writer.constant_bytes.values())
             statements += ["", *writer.layer(len(layers), call)]
             added = sum(writer.constant_bytes.values()) - earlier
-            layers.append(_layer(call, plan, min(need, plan.arena_bytes), added))
+            layers.append(_layer(call, writer, min(need, plan.arena_bytes), added))
     reset = writer.reset()
     layout = BundleLayout(
         name=name,
@@ -107,7 +107,8 @@ def _identity(files: Mapping[str, str]) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
-def _layer(call: Call, plan: Plan, arena_bytes: int, constant_bytes: int) -> Layer:
+def _layer(call: Call, writer: LayerWriter, arena_bytes: int, constant_bytes: int) -> Layer:
+    plan = writer.plan
     outputs = tuple(
         Placement(
             tensor,
@@ -119,11 +120,11 @@ def _layer(call: Call, plan: Plan, arena_bytes: int, constant_bytes: int) -> Lay
         for tensor, view in zip(call.results, call.outputs, strict=True)
         if view.block.region != "constant"
     )
-    choice = call.choice
+    choice = call.choice or (writer.choice_for(call.before[0]) if call.before else None)
     return Layer(
         name=call.name,
         operator=call.operator,
-        kernel=choice.preferred.name if choice else "copy" if call.before else "alias",
+        kernel=choice.preferred.name if choice else "alias",
         library=choice.library.name if choice and choice.library else "portable",
         modules=call.op.origin.modules if call.op else (),
         macs=call.op.macs if call.op else 0,

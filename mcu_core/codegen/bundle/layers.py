@@ -17,6 +17,7 @@ from mcu_core.codegen.plan.schedule import (
     Copy,
 )
 from mcu_core.codegen.portable import copy_kernel
+from mcu_core.codegen.selection import Choice
 from mcu_core.ir import Tensor
 from mcu_core.stages.kernels import Kernel, KernelContext
 
@@ -34,12 +35,15 @@ class LayerWriter:
         self.constant_bytes: dict[str, int] = {}
         self.branches: dict[BlockPart, Branch] = {}  # by their condition
         self._reaches = overreads(plan.schedule)
+        choices = (call.choice for step in plan.schedule.steps for call in step.calls)
+        used = dict.fromkeys(choice.library for choice in choices if choice and choice.library)
+        self._libraries = sorted(used, key=lambda library: -library.priority)
 
     def layer(self, index: int, call: Call) -> list[str]:
-        lines = [self._copy(copy) for copy in call.before]
+        lines = [line for copy in call.before for line in self._copy(copy)]
         if call.choice is not None:
             lines += block("", self._choice(call))
-        lines += [self._copy(copy) for copy in call.after]
+        lines += [line for copy in call.after for line in self._copy(copy)]
         done = f"{self.context.prefix.upper()}LAYER_DONE({index});"
         return [comment(f"{index}: {_describe(call)}"), *self._if_taken(call, lines), done]
 
@@ -122,16 +126,43 @@ class LayerWriter:
                 lines.append(f"{pointer} {name} = {constant.name};")
         return [*lines, kernel.call.strip("\n")]
 
-    def _copy(self, copy: Copy) -> str:
-        addresses = self._address(copy.destination), self._address(copy.source)
-        kernel = copy_kernel(*addresses, copy.source.nbytes, self.context)
-        self.parts.add_kernel(kernel, ALWAYS)
-        return kernel.call
+    def choice_for(self, copy: Copy) -> Choice:
+        source, destination, nbytes = copy.source, copy.destination, copy.source.nbytes
+        portable = copy_kernel(
+            self._address(destination), self._address(source), nbytes, self.context
+        )
+        is_aligned = source.offset % TENSOR_ALIGNMENT == destination.offset % TENSOR_ALIGNMENT == 0
+        overlaps_from_above = (
+            source.block.region == destination.block.region
+            and 0 < self._offset(destination) - self._offset(source) < nbytes
+        )
+        for library in self._libraries if is_aligned and not overlaps_from_above else ():
+            if tuned := library.copy(nbytes, self.context):
+                return Choice(portable, library, tuned)
+        return Choice(portable)
+
+    def _copy(self, copy: Copy) -> list[str]:
+        choice = self.choice_for(copy)
+        if choice.library is None or choice.tuned is None:
+            self.parts.add_kernel(choice.portable, ALWAYS)
+            return [choice.portable.call]
+        guard = self.parts.guard_of(choice.library)
+        self.parts.add_kernel(choice.tuned, guard)
+        self.parts.add_kernel(choice.portable, f"!{guard}")
+        pointers = [
+            f"const uint8_t *const input0 = {self._address(copy.source)};",
+            f"uint8_t *const output0 = {self._address(copy.destination)};",
+        ]
+        tuned = block("", [*pointers, choice.tuned.call])
+        return [f"#if {guard}", *tuned, "#else", choice.portable.call, "#endif"]
+
+    def _offset(self, view: BlockPart) -> int:
+        return self.plan.offsets[view.block] + view.offset
 
     def _address(self, view: BlockPart) -> str:
         source = view.block
         if source.region != "constant":
-            return f"{_BASES[source.region]} + {self.plan.offsets[source] + view.offset}"
+            return f"{_BASES[source.region]} + {self._offset(view)}"
         assert source.data is not None
         extra = self._reaches.get(source, source.nbytes) - source.nbytes
         padded = np.pad(source.data, (0, -(-extra // source.data.itemsize)))

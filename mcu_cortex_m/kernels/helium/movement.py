@@ -11,7 +11,7 @@ from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.ir.ops.ring import RingOp
 from mcu_core.operators.ring import ring_statements
 from mcu_core.stages.kernels import Kernel, KernelContext
-from mcu_cortex_m.kernels.assembly import Assembly, kernel_of
+from mcu_cortex_m.kernels.assembly import Assembly, Function, kernel_of
 from mcu_cortex_m.kernels.helium.copies import MOST_AXES, copy_function, lanes_along
 from mcu_cortex_m.kernels.helium.vectors import (
     OVERRUN,
@@ -90,14 +90,22 @@ def gather(op: Gather, context: KernelContext) -> Kernel | None:
     return function.kernel("helium_gather", "input0", "output0", "offsets", constants=constants)
 
 
-def ring(op: RingOp, context: KernelContext) -> Kernel:
-    """Where a ring's rows lie is only known at run time, and so is the length of each copy."""
+def _mover(context: KernelContext) -> Function:
     asm = Assembly("void *target", "const void *source", "int32_t bytes")
     top, end = asm.label(), asm.label()
     asm(f"wlstp.8 lr, r2, {end}")
     asm.place(top)
     asm("vldrb.u8 q0, [r1], #16", "vstrb.8 q0, [r0], #16", f"letp lr, {top}")
     asm.place(end)
-    function = asm.finish(f"{context.prefix}helium_move", "A copy of any length.")
+    return asm.finish(f"{context.prefix}helium_move", "A copy of any length.")
+
+
+def copy_kernel(nbytes: int, context: KernelContext) -> Kernel:
+    return _mover(context).kernel("helium_copy", "output0", "input0", nbytes)
+
+
+def ring(op: RingOp, context: KernelContext) -> Kernel:
+    """Where a ring's rows lie is only known at run time, and so is the length of each copy."""
+    function = _mover(context)
     call = "\n".join(["{", *ring_statements(op, function.name), "}"])
     return kernel_of(f"helium_{op.kind}", call, [function])

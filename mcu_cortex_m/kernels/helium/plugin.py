@@ -31,6 +31,11 @@ class HeliumKernels(KernelLibrary):
         generate = GENERATORS.get(op.kind)
         return generate(op, context) if generate and op.output.size else None
 
+    def copy(self, nbytes: int, context: KernelContext) -> Kernel | None:
+        from mcu_cortex_m.kernels.helium.movement import copy_kernel
+
+        return copy_kernel(nbytes, context)
+
 
 @hookimpl
 def mcu_kernel_libraries() -> list[KernelLibrary]:

@@ -147,11 +147,7 @@ def gather(op: Gather, style: Style) -> Kernel | None:
     )
 
 
-def ring(op: RingOp, style: Style) -> Kernel | None:
-    """Where a ring's rows lie is only known at run time, and so is the length of each copy."""
-    rows = op.inputs[0].shape[op.axis + 1 :]
-    if math.prod(rows) * item_bytes(op.input) % 4:
-        return None
+def _mover(style: Style) -> Function:
     asm = Assembly("void *target", "const void *source", "int32_t bytes")
     target, source, left = asm.arguments
     with temporaries(asm, _BLOCK) as values:
@@ -163,7 +159,23 @@ def ring(op: RingOp, style: Style) -> Kernel | None:
             asm.place(test)
             asm(f"subs {left}, {left}, #{4 * size}", f"bhs {top}")
             asm(*[f"add {left}, {left}, #{4 * size}"] * (size > 1))
-    function = style.finish(asm, "move", "A copy of any number of aligned words.")
+    return style.finish(asm, "move", "A copy of any number of aligned words.")
+
+
+def copy_kernel(nbytes: int, style: Style) -> Kernel | None:
+    """Fewer bytes than a block would not pay for the registers that it saves."""
+    if nbytes % 4 or nbytes < 4 * _BLOCK:
+        return None
+    function = _mover(style)
+    return style.kernel("copy", [function], function.call("output0", "input0", nbytes))
+
+
+def ring(op: RingOp, style: Style) -> Kernel | None:
+    """Where a ring's rows lie is only known at run time, and so is the length of each copy."""
+    rows = op.inputs[0].shape[op.axis + 1 :]
+    if math.prod(rows) * item_bytes(op.input) % 4:
+        return None
+    function = _mover(style)
     return style.kernel(
         op.kind, [function], "\n".join(["{", *ring_statements(op, function.name), "}"])
     )

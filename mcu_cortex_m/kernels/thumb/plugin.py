@@ -11,6 +11,7 @@ from mcu_cortex_m.kernels import requirements as needs
 
 if TYPE_CHECKING:
     from mcu_core.ir import Op
+    from mcu_cortex_m.kernels.thumb.emit import Style
 
 
 class Thumb2Kernels(KernelLibrary):
@@ -24,15 +25,23 @@ class Thumb2Kernels(KernelLibrary):
         return self.name in target.features
 
     def select(self, op: Op, context: KernelContext) -> Kernel | None:
-        from mcu_cortex_m.kernels.thumb.emit import Style
         from mcu_cortex_m.kernels.thumb.selection import select
+
+        return select(op, self._style(context), context)
+
+    def copy(self, nbytes: int, context: KernelContext) -> Kernel | None:
+        from mcu_cortex_m.kernels.thumb.movement import copy_kernel
+
+        return copy_kernel(nbytes, self._style(context))
+
+    def _style(self, context: KernelContext) -> Style:
+        from mcu_cortex_m.kernels.thumb.emit import Style
         from mcu_cortex_m.timing import core_timing
 
         compact, core = context.optimize == "size", core_timing(context.target)
         # The generators write in the order that suits these two.
         effort = 0 if core.name in ("cortex-m3", "cortex-m4") else 1
-        style = Style(context.prefix, self.name == "dsp", compact, core, effort=effort)
-        return select(op, style, context)
+        return Style(context.prefix, self.name == "dsp", compact, core, effort=effort)
 
 
 class DspKernels(Thumb2Kernels):
