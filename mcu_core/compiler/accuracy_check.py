@@ -10,7 +10,7 @@ from mcu_core.base.arrays import Array, Calibration
 from mcu_core.base.errors import AccuracyError
 from mcu_core.ir import Graph
 from mcu_core.quantizer.stretched_ranges import stretching_samples
-from mcu_core.results.distance import Distance, distance_of
+from mcu_core.results.distance import Distance, distance_of, paired_detections
 from mcu_core.stages.backend import Program
 from mcu_core.stages.context import Context
 
@@ -39,9 +39,12 @@ def check_accuracy(
     indices = _chosen(len(samples), _estimated_seconds(lowered), bool(prepared.states))
     wanted, got = (_outputs(each, samples, indices, context) for each in (prepared, lowered))
     rows = []
-    for spec, floats, integers in zip(prepared.signature.outputs, wanted, got, strict=True):
-        logical = (np.stack([spec.to_logical(x) for x in each]) for each in (integers, floats))
-        distance = distance_of(*logical)
+    outputs = zip(prepared.signature.outputs, wanted, got, _detected_images(prepared), strict=True)
+    for spec, floats, integers, images in outputs:
+        ours, theirs = (np.stack([spec.to_logical(x) for x in each]) for each in (integers, floats))
+        if images:
+            ours, theirs = paired_detections(ours, theirs, images)
+        distance = distance_of(ours, theirs)
         rows.append(
             {
                 "output": spec.name,
@@ -58,6 +61,16 @@ def check_accuracy(
         raise AccuracyError(" ".join(problems))
     for problem in problems:
         context.diagnostics.warn(problem)
+
+
+def _detected_images(prepared: FloatProgram) -> list[int]:
+    """For each output, the number of images whose detections it lists, or 0."""
+    from mcu_core.fx.builder import arguments_of
+    from mcu_core.fx.suppression import after_suppression
+
+    graph = prepared.module.graph
+    images, results = after_suppression(graph), arguments_of(graph.output_node())[0]
+    return [images.get(x, 0) for x in results[: len(prepared.signature.outputs)]]
 
 
 def _estimated_seconds(lowered: Program) -> float:

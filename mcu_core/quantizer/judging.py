@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mcu_core.fx.builder import is_float, name_of
+from mcu_core.fx.suppression import after_suppression
 from mcu_core.ir.grids import MASKED
 from mcu_core.quantizer.batching import Run
 from mcu_core.quantizer.samples import Stretches
@@ -48,12 +49,18 @@ class Judge:
         outputs = exact.graph.results[: len(exact.graph.results) - samples.state_count]
         # A class index has no distance, so the scores that it is chosen from stand in for it.
         self._scores = [x for node in outputs if (x := _scores_behind(node)) is not None]
+        # Two boxes that swap places are no loss, so detections are judged before suppression.
+        suppressed = after_suppression(exact.graph.graph)
+        read = dict.fromkeys(x for node in suppressed for x in node.all_input_nodes)
+        candidates = exact.graph.varying.difference(suppressed)
+        self._scores += [x for x in read if x in candidates and is_float(x)]
         self._wanted = self._results(exact)
         self._parts = [
             part
             for index, values in enumerate(self._wanted)
             if values.is_floating_point() and bool((values.abs() < 1e30).all())
             if index < len(outputs) or values.min() > 0.9 * MASKED
+            if index >= len(outputs) or outputs[index] not in suppressed
             for part in _parts(index, values.double())
         ]
         self.factors = [1.0] * len(self._parts)

@@ -5,6 +5,7 @@ large part of the output beside a small one. So the error is set against the out
 for each sample and for each part.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +46,22 @@ def distance_of(got: Array, wanted: Array) -> Distance:
         each = _sample_distances(error, wanted)
         finding = _ruined_samples(each) or _ruined_part(error, wanted)
     return Distance(float(each.mean()), float(each.max()), int(each.argmax()), finding)
+
+
+def paired_detections(got: Array, wanted: Array, images: int) -> tuple[Array, Array]:
+    """Sets each detection of either side beside the nearest of the other, whatever their order.
+
+    After the samples' axis comes that of the images, if there is one, and then the detections'.
+    """
+    shape = got.shape[2:] if got.ndim > 2 and got.shape[1] == images else got.shape[1:]
+    lists = (x.reshape(-1, shape[0] if shape else 1, math.prod(shape[1:])) for x in (got, wanted))
+    left, right = [], []
+    for ours, theirs in zip(*lists, strict=True):
+        gaps = np.stack([np.square(theirs - row.astype(np.float64)).sum(1) for row in ours])
+        left.append(np.concatenate([ours, ours[gaps.argmin(0)]]))
+        right.append(np.concatenate([theirs[gaps.argmin(1)], theirs]))
+    paired = (*got.shape[: got.ndim - len(shape)], -1, *shape[1:])
+    return np.reshape(left, paired), np.reshape(right, paired)
 
 
 def _rms(values: Array) -> Array:

@@ -12,7 +12,7 @@ import mcu_core as mcu
 from mcu_core.cli import run_command
 from mcu_core.compiler.accuracy_check import TITLE
 from mcu_core.quantizer.stretched_ranges import stretching_samples
-from mcu_core.results.distance import distance_of
+from mcu_core.results.distance import distance_of, paired_detections
 from mcu_core.testing.cases.base import Net
 from tests.support.small import normal, seeded
 
@@ -124,6 +124,29 @@ def test_a_class_that_is_always_unlikely_is_no_ruined_part():
     logits = torch.from_numpy(normal(64, 10)) * 3 - torch.arange(10.0) * 2
     wanted = logits.softmax(-1).numpy()
     assert distance_of(np.round(wanted * 256) / 256, wanted).finding is None
+
+
+def test_detections_may_change_places_but_not_move_vanish_or_appear():
+    def finding(got, wanted=WANTED):
+        return distance_of(*paired_detections(got[:, None], wanted[:, None], 1)).finding
+
+    half_empty = WANTED * scaled(1, slice(15), 0)
+    assert finding(WANTED[:, ::-1]) is None
+    assert finding(WANTED + 0.3 * NOISE) and finding(half_empty) and finding(WANTED, half_empty)
+
+
+def test_a_detector_is_not_widened_or_blamed_for_the_order_of_near_ties():
+    corners = torch.arange(12.0)[:, None] + torch.tensor([0, 0, 0.5, 0.5])
+
+    def detect(m, x):
+        raw = m.head(x)
+        return mcu.nms(m.corners + 0.1 * raw[:, :4], raw[:, 4], 12).boxes
+
+    samples = normal(64, 12, 8)
+    samples[:, 6:] = samples[:, :6] + 1e-3 * normal(64, 6, 8, seed=1)
+    build = compiled(lambda: Net(detect, head=nn.Linear(8, 5), corners=corners), samples)
+    assert build.warnings == ()
+    assert "input0" not in {row["tensor"] for row in build.findings["Widened to int16"]}
 
 
 def test_the_check_sees_the_lowered_program_of_any_backend():

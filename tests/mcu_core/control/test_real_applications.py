@@ -85,6 +85,7 @@ def test_the_face_detector_goes_from_pixels_to_final_boxes(tasks, tmp_path):
     print(build.profile("qemu").summary())
     assert len(matched) > 0.9 * max(len(best), found)
     assert np.mean(matched) > 0.9
+    assert build.warnings == ()
     on_chip, reference = (build.run(*task.test[0], simulator=x) for x in ("qemu", "reference"))
     assert torch.equal(on_chip, reference)
 
