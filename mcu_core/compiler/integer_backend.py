@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mcu_core.base.arrays import Calibration
 from mcu_core.codegen.options import CodegenOptions
+from mcu_core.compiler.budget_trials import ram_error
 from mcu_core.compiler.graph_passes import run_passes, shared_passes
 from mcu_core.ir import Graph
 from mcu_core.ir.storage import graph_artifact
@@ -44,6 +46,8 @@ class IntegerBackend(Backend[Graph]):
             quantizer = known[name]
         else:
             quantizer = next(each for each in known.by_priority() if each.accepts(program))
+        if context.chip or getattr(context.options, "ram", None):
+            context = replace(context, ram_error=partial(ram_error, self, context))
         return quantizer.quantize(program, calibration, context)
 
     def passes(self, program: QuantizedProgram, context: Context) -> Graph:

@@ -16,8 +16,8 @@ from mcu_core.base.memory import is_out_of_memory, too_large_for_memory
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.codegen.bundle.packaging import link_artifact
 from mcu_core.compiler.accuracy_check import check_accuracy
+from mcu_core.compiler.budget_trials import four_bit_advice
 from mcu_core.compiler.configuration import configure
-from mcu_core.compiler.flash_advice import four_bit_advice
 from mcu_core.compiler.graph_passes import run_passes
 from mcu_core.compiler.integer_backend import IntegerBackend
 from mcu_core.data.calibration import (

@@ -20,11 +20,11 @@ from mcu_core.quantizer.simulation import on_grid
 from mcu_core.quantizer.work import conversion_work, size_of, total_work, work_of
 
 # Distances from float, as `Judge` measures them. A model is widened until it is this near,
-GOAL = 0.06
+FINE = 0.08
 # or until it is within this factor of what int16 everywhere would reach.
 _NEAR_ENOUGH = 1.15
 # After that, a step must pay: doubling the work is worth this much of the squared distance.
-_WORTH_OF_ALL_WORK = GOAL**2
+_WORTH_OF_ALL_WORK = 0.12**2
 _NEGLIGIBLE = 0.003
 # Doubling the largest tensor, and with it the RAM, counts as this share of all the work.
 _PEAK_PENALTY = 0.5
@@ -98,8 +98,8 @@ def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     planner, choices = draft.planner, draft.choices
     floors = replace(draft, choices=all_wide(planner, choices, "")).distances(judge)
     # A part that cannot reach the goal must not hide the loss of those that can.
-    factors = [GOAL / max(GOAL, _NEAR_ENOUGH * floor) for floor in floors]
-    judge, goal = judge.scaled(factors), GOAL
+    factors = [FINE / max(FINE, _NEAR_ENOUGH * floor) for floor in floors]
+    judge, goal = judge.scaled(factors), FINE
     costs = _ReadCosts(draft.exact, planner, choices).by_read(judge)
     steps = _in_order(_possible_steps(planner, choices), costs)
 
@@ -195,7 +195,7 @@ def _in_order(steps: list[_Step], costs: Mapping[Read, float]) -> list[_Step]:
     Steps with no saving come last, the cheapest first: no gradient passes a comparison or an index.
     """
     unsaved, paid, ordered = dict(costs), set[Hashable](), []
-    negligible = 1e-6 * min(sum(costs.values()), GOAL**2)
+    negligible = 1e-6 * min(sum(costs.values()), FINE**2)
 
     def valued(step: _Step) -> tuple[float, float]:
         work = math.fsum(x for key, x in step.charges.items() if key not in paid)

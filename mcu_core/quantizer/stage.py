@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from mcu_core.base.arrays import Calibration
-from mcu_core.base.errors import DataError, McuError
+from mcu_core.base.errors import AccuracyError, DataError, McuError
 from mcu_core.frontend.decompose import decompose
 from mcu_core.frontend.eager import isolated
 from mcu_core.frontend.float_indices import with_exact_indices
@@ -22,14 +22,15 @@ from mcu_core.quantizer.draft import Draft
 from mcu_core.quantizer.finishing import finish
 from mcu_core.quantizer.layers import weighted_layers
 from mcu_core.quantizer.naming import Names
+from mcu_core.quantizer.narrowing import narrowed_to_fit
 from mcu_core.quantizer.natural_limits import natural_limits
 from mcu_core.quantizer.number_types import SPECTRA, prefers_wide, samples_of_transforms
 from mcu_core.quantizer.options import QuantizeOptions
 from mcu_core.quantizer.output_ranges import stretched_ranges, with_ranges
 from mcu_core.quantizer.planning import Choices, Plan, Planner
 from mcu_core.quantizer.samples import Picker, sound_inputs, values_per_call
-from mcu_core.quantizer.search import all_wide
-from mcu_core.quantizer.tuning import FINE, Tuner
+from mcu_core.quantizer.search import FINE, all_wide
+from mcu_core.quantizer.tuning import Tuner
 from mcu_core.stages.context import Context
 from mcu_core.stages.programs import FloatProgram, QuantizedProgram
 
@@ -80,14 +81,35 @@ class _Quantization:
             if not learned:
                 tuner.improve()
             tuner.pack(optional, fixed)
+            self._fit_ram(tuner)
             draft = tuner.draft
             if tuner.distance > FINE and not program.states:  # a state's first calls stand out
                 diagnostics = self.context.diagnostics
                 reporting.warn_of_stretched_ranges(planner.statistics, self.names, diagnostics)
         reporting.record(draft, self.names, self.context.diagnostics)
+        return self._written(draft)
+
+    def _written(self, draft: Draft) -> QuantizedProgram:
         changed = draft.planner.clipped(draft.plan).union(draft.changed)
-        module = finish(graph, draft.exact.constants, draft.plan, draft.weights, changed)
-        return QuantizedProgram(module, self._signature(draft.plan), program.states)
+        graph, constants = self.structure.graph, draft.exact.constants
+        module = finish(graph, constants, draft.plan, draft.weights, changed)
+        return QuantizedProgram(module, self._signature(draft.plan), self.program.states)
+
+    def _fit_ram(self, tuner: Tuner) -> None:
+        ram_error, draft = self.context.ram_error, tuner.draft
+        if ram_error is None or self.options.activations != "auto":
+            return
+        required = self._required_choices(draft.planner)
+        narrower = narrowed_to_fit(draft, required, lambda each: ram_error(self._written(each)))
+        if narrower is draft or not (loss := tuner.settle_for(narrower)):
+            return
+        problem = (
+            "To fit the RAM, tensors that need int16 stay in int8. That takes the outputs' "
+            f"distance from float {loss}. Allow more RAM, or check the build with `mcu evaluate`."
+        )
+        if self.context.compile_options.strict:
+            raise AccuracyError(problem)
+        self.context.diagnostics.warn(problem)
 
     def _picker(self, four_bit: bool) -> Picker:
         states = len(self.program.states)
@@ -113,9 +135,9 @@ class _Quantization:
         statistics = with_ranges(statistics, self.stretched)
         return Planner(structure, statistics, len(program.states), bool(program.learned_ranges))
 
-    def _first_choices(self, planner: Planner) -> Choices:
-        """What is int16 before any run of the model."""
-        structure, activations = self.structure, self.options.activations
+    def _required_choices(self, planner: Planner) -> Choices:
+        """What is int16 whatever the option `activations` says."""
+        structure = self.structure
         wide = [node for node, precision in self.fixed.items() if precision == "int16"]
         narrow = [x for x in self.fixed if x not in wide and not structure.moves(x)]
         choices = Choices(narrow=frozenset(narrow)).widening(
@@ -123,7 +145,12 @@ class _Quantization:
         )
         read = [source for node in wide for source in structure.sources(node)]
         choices = replace(choices, insisted=frozenset(wide))
-        choices = choices.widening(wide + read, "the option precision", wide)
+        return choices.widening(wide + read, "the option precision", wide)
+
+    def _first_choices(self, planner: Planner) -> Choices:
+        """What is int16 before any run of the model."""
+        structure, activations = self.structure, self.options.activations
+        choices = self._required_choices(planner)
         if activations == "int8":
             return choices
         if activations == "int16":

@@ -14,14 +14,16 @@ from mcu_core.quantizer.layers import parameters_of, weighted_layers
 from mcu_core.quantizer.planning import Planner
 from mcu_core.quantizer.refining import Refiner
 from mcu_core.quantizer.samples import Stretches, batch_size
-from mcu_core.quantizer.search import all_wide, cheap_only, widen_where_it_pays
+from mcu_core.quantizer.search import FINE, all_wide, cheap_only, widen_where_it_pays
 from mcu_core.stages.context import Context
 
 # Distances from float. A model is fine in int8 if the lenient judge finds at most `FINE`, and
 # the strict one at most `_RUINED`. Below `_PERFECT`, it has nothing to gain from better weights.
-FINE, _RUINED, _PERFECT = 0.08, 0.5, 0.005
+_RUINED, _PERFECT = 0.5, 0.005
 # int16 in a model that is fine must bring the distance of some part down to this share.
 _MUCH_BETTER = 0.6
+# Less int16 harms a part of the outputs if it multiplies its distance by this.
+_MUCH_WORSE = 1.25
 # A method must bring the distance down to this share, which chance alone seldom does.
 _BETTER = 0.98
 # A linear layer gains from a scale for each row if its typical row is this much below its largest.
@@ -180,3 +182,11 @@ class Tuner:
         elif len(chosen) < len(layers):
             weights = refiner.refined(draft.plan, nearest, True, chosen)
         self.draft = replace(draft.with_weights(weights), four_bit_costs=costs)
+
+    def settle_for(self, narrower: Draft) -> str | None:
+        """Takes a draft with less int16. Says what that costs, if the outputs suffer."""
+        pairs = zip(self.draft.distances(self._judge), narrower.distances(self._judge), strict=True)
+        harmed = [(new, old) for old, new in pairs if new > max(FINE, _MUCH_WORSE * old)]
+        self.distance = self._distance(self.draft)
+        self._keep("less int16, to fit the RAM", narrower, self._distance(narrower))
+        return "from {1:.0%} to {0:.0%}".format(*max(harmed)) if harmed else None

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcu_core.base.arrays import Calibration
-from mcu_core.base.errors import warn
+from mcu_core.base.errors import BudgetError, warn
 from mcu_core.base.options import option
 from mcu_core.base.strict_json import json_ready
 from mcu_core.model.chips import Chip
 from mcu_core.model.stream import Stream
 from mcu_core.model.targets import Target
 from mcu_core.stages.kernels import KernelLibrary
+
+if TYPE_CHECKING:
+    from mcu_core.stages.programs import QuantizedProgram
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,5 @@ class Context:
     keep_bytes: bool = False
     # For Serialize: a few typical inputs of the lowered program, if there are any.
     samples: Calibration = ()
+    # For Quantize, where RAM has a budget: the error that a result would get, if any.
+    ram_error: Callable[["QuantizedProgram"], BudgetError | None] | None = None
