@@ -1,6 +1,6 @@
 """What instructions cost on each core, with memory that has no wait states.
 
-docs/cycles.md gives the source of each table, and what it was checked against.
+docs/internals/cycles.md gives the source of each table, and what it was checked against.
 """
 
 from dataclasses import replace

@@ -1,45 +1,80 @@
-"""A classifier of one second of sound, with its front end. Run this file to write some clips."""
+"""A small keyword model with its log-mel front end. Run this to train it on synthetic sound."""
 
+import math
 from pathlib import Path
 
 import soundfile
 import torch
 from torch import nn
 
-RATE = 16000
+RATE, FRAME, HOP, FRAMES, BANDS = 8000, 256, 128, 30, 16
+WINDOW = FRAME + (FRAMES - 1) * HOP  # about half a second
+WORDS = ("down", "silence", "trill", "up")  # in alphabetical order, as class folders are numbered
 
 
-def mel_bank(bins: int, bands: int) -> torch.Tensor:
-    edges = 700 * (10 ** (torch.linspace(31, 2840, bands + 2) / 2595) - 1)
-    hertz, widths = torch.linspace(0, RATE / 2, bins), edges.diff()[:, None]
-    rising, falling = hertz - edges[:-2, None], edges[2:, None] - hertz
-    return torch.minimum(rising / widths[:-1], falling / widths[1:]).clamp(min=0)
+def say(word: str) -> torch.Tensor:
+    """One window of noise with a whistled word in it, at a random pitch, level and time."""
+    progress = torch.linspace(0, 1, 2400)
+    tunes = {"up": progress, "down": 1 - progress, "trill": 0.5 + 0.3 * (30 * progress).sin()}
+    sound = 0.01 * torch.randn(WINDOW)
+    if word in tunes:
+        hertz = (400 + 200 * torch.rand(())) * 3 ** tunes[word]
+        whistle = (2 * math.pi * hertz.cumsum(0) / RATE).sin() * (math.pi * progress).sin()
+        start = int(torch.randint(WINDOW - len(whistle), ()))
+        sound[start : start + len(whistle)] += (0.1 + 0.5 * torch.rand(())) * whistle
+    return sound
 
 
 class Keywords(nn.Module):
-    def __init__(self):
+    """From raw samples to a score for each word. Nothing in it knows about streaming."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("window", torch.hann_window(512))
-        self.register_buffer("bank", mel_bank(257, 40))
-        self.conv, self.classes = nn.Conv1d(40, 16, 3), nn.Linear(16, 2)
+        edges = 700 * (torch.linspace(0.2, 1.9, BANDS + 2).exp() - 1)  # even on the mel scale
+        hertz = torch.linspace(0, RATE / 2, FRAME // 2 + 1)[:, None]
+        rising = (hertz - edges[:-2]) / (edges[1:-1] - edges[:-2])
+        falling = (edges[2:] - hertz) / (edges[2:] - edges[1:-1])
+        self.register_buffer("bands", torch.minimum(rising, falling).clamp(min=0).T)
+        self.register_buffer("window", torch.hann_window(FRAME))
+        # Without padding in time, old rows never change, so a stream computes only the new ones.
+        self.layers = nn.Sequential(
+            *(nn.Conv1d(BANDS, 24, 5), nn.BatchNorm1d(24), nn.ReLU()),
+            *(nn.Conv1d(24, 24, 5), nn.BatchNorm1d(24), nn.ReLU()),
+        )
+        self.head = nn.Linear(24, len(WORDS))
 
-    def forward(self, sound):
-        spectra = torch.stft(sound, 512, 320, window=self.window, center=False, return_complex=True)
-        features = (self.bank @ spectra.abs() ** 2 + 1e-6).log()
-        return self.classes(self.conv(features).relu().mean(-1))
+    def forward(self, samples: torch.Tensor) -> torch.Tensor:
+        spectrum = torch.stft(
+            samples, FRAME, HOP, window=self.window, center=False, return_complex=True
+        )
+        log_mel = (self.bands @ spectrum.abs() ** 2 + 1e-3).log()
+        return self.head(self.layers(log_mel).mean(2))
 
 
-def model():
-    """Load your trained weights here."""
-    torch.manual_seed(0)
-    return Keywords()
+def trained() -> Keywords:
+    """What `mcu compile keywords.py:trained` calls."""
+    model = Keywords()
+    model.load_state_dict(torch.load("keywords.pt", weights_only=True))
+    return model
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for name, pitch in (("high", 1500), ("low", 200)):
-        Path("clips", name).mkdir(parents=True, exist_ok=True)
-        for index in range(20):
-            turns = pitch * (1 + torch.rand(1)) * torch.arange(RATE) / RATE
-            tone = 0.5 * torch.rand(1) * (2 * torch.pi * turns).sin() + 0.001 * torch.randn(RATE)
-            soundfile.write(f"clips/{name}/{index}.wav", tone.numpy(), RATE)
+    labels = torch.arange(400) % len(WORDS)
+    sounds = torch.stack([say(WORDS[label]) for label in labels])
+
+    model = Keywords()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for batch in torch.randint(len(sounds), (100, 32)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(sounds[batch]), labels[batch]).backward()
+        optimizer.step()
+    torch.save(model.state_dict(), "keywords.pt")
+
+    for folder, count in (("clips", 16), ("test", 5)):
+        for word in WORDS:
+            Path(folder, word).mkdir(parents=True, exist_ok=True)
+            for index in range(count):
+                soundfile.write(f"{folder}/{word}/{index}.wav", say(word).numpy(), RATE)
+    spoken = torch.cat([say(word) for word in ("up", "silence", "trill", "down")])
+    soundfile.write("recording.wav", spoken.numpy(), RATE)

@@ -3,4 +3,4 @@ project(firmware C)
 
 add_subdirectory(out/c digits)
 add_executable(firmware main.c)
-target_link_libraries(firmware PRIVATE digits m)
+target_link_libraries(firmware PRIVATE digits)

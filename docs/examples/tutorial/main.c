@@ -1,28 +1,19 @@
 /* Classifies frames of 64 floats from standard input, and writes each raw output to standard
  * output. On a board, the frames would come from a sensor. */
-#include <math.h>
 #include <stdio.h>
 
 #include "digits.h"
+#include "digits_convert.h"
 
-static _Alignas(16) uint8_t arena[DIGITS_ARENA_BYTES];
-
-static int8_t quantize(float value)
-{
-    const long level = lrintf(value * (1.0f / DIGITS_INPUT0_SCALE)) + DIGITS_INPUT0_ZERO_POINT;
-    return (int8_t)(level < -128 ? -128 : level > 127 ? 127 : level);
-}
+static uint8_t arena[DIGITS_ARENA_BYTES] DIGITS_IN_ARENA;
 
 int main(void)
 {
-    float frame[DIGITS_INPUT0_BYTES];
+    float frame[64];
 
     digits_init(NULL); /* this model has no state */
     while (fread(frame, sizeof frame, 1, stdin) == 1) {
-        int8_t *const input = digits_input(arena, 0);
-        for (int i = 0; i < DIGITS_INPUT0_BYTES; ++i) {
-            input[i] = quantize(frame[i]);
-        }
+        digits_quantize_input0(arena, frame);
         if (digits_invoke(arena, NULL) != 0) {
             return 1;
         }

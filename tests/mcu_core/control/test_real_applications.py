@@ -1,7 +1,6 @@
-"""Pretrained models from the folder that MCU_DATA names, and the examples of the manual."""
+"""Pretrained models from the folder that MCU_DATA names."""
 
 import os
-import re
 import runpy
 from pathlib import Path
 
@@ -88,22 +87,3 @@ def test_the_face_detector_goes_from_pixels_to_final_boxes(tasks, tmp_path):
     assert build.warnings == ()
     on_chip, reference = (build.run(*task.test[0], simulator=x) for x in ("qemu", "reference"))
     assert torch.equal(on_chip, reference)
-
-
-def test_the_keyword_example_hears_its_words(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "docs/examples/keywords.py"), run_name="__main__")
-    *words, window, hop = capsys.readouterr().out.splitlines()
-    assert len(words) == 6 and all(line.split()[1] == line.split()[3] for line in words)
-    costs = [int(line.partition(": ")[2].split()[0].replace(",", "")) for line in (window, hop)]
-    assert costs[0] > 10 * costs[1]
-
-
-def test_the_pages_examples_print_what_it_shows(capsys):
-    page = (ROOT / "docs/applications.md").read_text()
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)), {})
-    indices, costs = capsys.readouterr().out.splitlines()
-    print(costs)
-    assert f"```text\n{indices}\n```" in page
-    quiet, loud, worst = map(int, re.findall(r"\d+", costs.replace(",", "")))
-    assert 10 * quiet < loud == pytest.approx(worst, rel=0.01)

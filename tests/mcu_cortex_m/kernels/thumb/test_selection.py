@@ -41,7 +41,7 @@ def test_memory_that_the_planner_is_promised():
 
 
 def test_the_manuals_example(monkeypatch):
-    manual = (Path(__file__).parents[4] / "docs/kernels.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs/internals/kernels.md").read_text()
     example = {}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example)
     monkeypatch.setattr(selection, "select", example["maximum"])
