@@ -7,8 +7,9 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.ir.grids import Grid
 from mcu_core.ir.ops.wide import WideMatmul
+from mcu_core.lowering.emitter import grid_of
 from mcu_core.stages.context import Context
-from mcu_ethos_u.passes.layers import Layers, even_table, grid_of
+from mcu_ethos_u.passes.layers import Layers, even_table
 from mcu_ethos_u.passes.rewrite import Rewrite
 from mcu_ethos_u.targets import is_u85
 from mcu_ethos_u.tosa.adding import FIXED_FACTORS, single_operation

@@ -13,11 +13,8 @@ from mcu_core import ir
 from mcu_core.base.arrays import Array, Shape
 from mcu_core.ir.grids import Grid, fill_undefined
 from mcu_core.ir.ops.wide import WideLinear
+from mcu_core.lowering.emitter import grid_of
 from mcu_ethos_u.tosa.adding import FIXED_FACTORS
-
-
-def grid_of(tensor: ir.Tensor) -> Grid:
-    return Grid(tensor.scale, tensor.zero_point, tensor.dtype)
 
 
 def with_size(shape: Sequence[int], axis: int, size: int) -> Shape:

@@ -11,7 +11,8 @@ from mcu_core import ir
 from mcu_core.base.arrays import Array
 from mcu_core.ir.grids import Grid
 from mcu_core.ir.ops.wide_softmax import WideSoftmax
-from mcu_ethos_u.passes.layers import Layers, grid_of
+from mcu_core.lowering.emitter import grid_of
+from mcu_ethos_u.passes.layers import Layers
 from mcu_ethos_u.passes.rewrite import Rewrite
 
 # Further below a row's maximum, an exponential is less than half a step of int16.

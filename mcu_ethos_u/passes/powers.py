@@ -13,7 +13,8 @@ from mcu_core.base.arrays import Array
 from mcu_core.ir.grids import Grid
 from mcu_core.ir.ops.power import FRACTION_BITS, LARGEST_ENTRY, Bands, Curve, Power
 from mcu_core.ir.ops.wide import WideConv2d
-from mcu_ethos_u.passes.layers import Layers, grid_of
+from mcu_core.lowering.emitter import grid_of
+from mcu_ethos_u.passes.layers import Layers
 from mcu_ethos_u.passes.rewrite import Rewrite
 
 # A table has this many segments from zero up.

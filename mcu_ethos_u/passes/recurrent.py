@@ -9,7 +9,8 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.ir.grids import Grid
-from mcu_ethos_u.passes.layers import Layers, grid_of
+from mcu_core.lowering.emitter import grid_of
+from mcu_ethos_u.passes.layers import Layers
 from mcu_ethos_u.passes.rewrite import Rewrite
 
 # The reference's gates saturate at 8.
