@@ -56,7 +56,9 @@ class ExpandPowers(Rewrite):
             top /= 2
         zoom = min(_LARGEST_ZOOM, 2 ** ((2 * _MOST_SQUARES // count).bit_length() - 1))
         ends = [top]
-        while ends[-1] > _SEGMENTS * sums.unit and not _fits_one_table(steps, ends[-1], grid):
+        while ends[-1] > _SEGMENTS * sums.unit and not _fits_one_table(
+            steps, ends[-1], grid, count
+        ):
             ends.append(ends[-1] / zoom)
 
         values = steps(np.linspace(0, top, 4096))
@@ -75,11 +77,15 @@ class ExpandPowers(Rewrite):
         return total if parts == grid else new.requantize(total, grid)
 
 
-def _fits_one_table(steps: Callable[[Array], Array], top: float, grid: Grid) -> bool:
-    """Whether interpolation is good enough in the first segments, where a function bends most."""
+def _fits_one_table(steps: Callable[[Array], Array], top: float, grid: Grid, count: int) -> bool:
+    """Whether interpolation is good enough in the first segments, where a function bends most.
+
+    The sum that is looked up also carries the roundings of its `count` squares.
+    """
     entries = np.linspace(0, top, _SEGMENTS + 1)
     probes = np.geomspace(1, top / _LARGEST_ZOOM, 256).round()
-    error = np.abs(np.interp(probes, entries, steps(entries)) - steps(probes)).max()
+    noise = _level(top).scale * (count / 12) ** 0.5
+    error = np.abs(np.interp(probes + noise, entries, steps(entries)) - steps(probes)).max()
     return bool(error <= (0.5 if grid.dtype == "int8" else 2))
 
 
