@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,15 +37,23 @@ def check_accuracy(
         if np.dtype(spec.dtype).kind == "f"
         and (problem := stretching_samples(spec.name, [(x.min(), x.max()) for x in column]))
     ]
-    indices = _chosen(len(samples), _estimated_seconds(lowered), bool(prepared.states))
-    wanted, got = (_outputs(each, samples, indices, context) for each in (prepared, lowered))
-    rows = []
-    outputs = zip(prepared.signature.outputs, wanted, got, _detected_images(prepared), strict=True)
-    for spec, floats, integers, images in outputs:
-        ours, theirs = (np.stack([spec.to_logical(x) for x in each]) for each in (integers, floats))
-        if images:
-            ours, theirs = paired_detections(ours, theirs, images)
-        distance = distance_of(ours, theirs)
+    stateful = bool(prepared.states)
+    indices = _chosen(len(samples), _estimated_seconds(lowered), stateful)
+    # The start of a sequence may be silence, so the float model runs on to show what is usual.
+    is_cut_short = stateful and len(indices) < len(samples)
+    typical = _spread(len(samples), _MOST_SAMPLES) if is_cut_short else indices
+    floats = _outputs(prepared, samples, {*indices, *typical}, stateful, context)
+    integers = _outputs(lowered, samples, set(indices), stateful, context)
+    rows, detected = [], _detected_images(prepared)
+    for position, spec in enumerate(prepared.signature.outputs):
+        got, wanted, usual = (
+            np.stack([spec.to_logical(results[index][position]) for index in chosen])
+            for results, chosen in ((integers, indices), (floats, indices), (floats, typical))
+        )
+        if detected[position]:
+            distance = distance_of(*paired_detections(got, wanted, detected[position]))
+        else:
+            distance = distance_of(got, wanted, usual)
         rows.append(
             {
                 "output": spec.name,
@@ -87,20 +96,27 @@ def _chosen(count: int, seconds_each: float, stateful: bool) -> list[int]:
     affordable = max(int(budget / max(seconds_each, 1e-6)), _FEWEST_SAMPLES)
     if stateful:
         return list(range(min(count, affordable)))
-    spread = np.linspace(0, count - 1, min(count, affordable, _MOST_SAMPLES))
-    return [round(index) for index in spread]
+    return _spread(count, min(affordable, _MOST_SAMPLES))
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return [round(index) for index in np.linspace(0, count - 1, min(count, most))]
 
 
 def _outputs(
-    program: Program, samples: Calibration, indices: list[int], context: Context
-) -> list[tuple[Array, ...]]:
-    step, results = program.start(), []
+    program: Program, samples: Calibration, kept: Collection[int], stateful: bool, context: Context
+) -> dict[int, list[Array]]:
+    """By the sample's index. With state, the samples between those that are kept run too."""
+    step, results = program.start(), {}
     if isinstance(program, Graph) and program.streaming:
         step = program.streaming.on_windows(step, program.input_specs)
+    indices = range(max(kept) + 1) if stateful else sorted(kept)
     for done, index in enumerate(indices):
         context.diagnostics.progress("Checking against float", done, len(indices))
-        results.append([x.copy() for x in step(samples[index])])
-    return list(zip(*results, strict=True))
+        outputs = step(samples[index])
+        if index in kept:
+            results[index] = [x.copy() for x in outputs]
+    return results
 
 
 def _warning(name: str, distance: Distance) -> str:

@@ -34,8 +34,11 @@ class Distance:
     finding: str | None
 
 
-def distance_of(got: Array, wanted: Array) -> Distance:
-    """The first axis is the samples'. For integers, a distance is the share that differs."""
+def distance_of(got: Array, wanted: Array, usual: Array | None = None) -> Distance:
+    """The first axis is the samples'. For integers, a distance is the share that differs.
+
+    If the samples are not typical, `usual` has float outputs that show how much the output varies.
+    """
     if wanted.dtype.kind != "f":
         each = (got != wanted).reshape(len(got), -1).mean(1)
         spoilt = each.mean() > 1 - _LOWEST_AGREEMENT
@@ -43,8 +46,9 @@ def distance_of(got: Array, wanted: Array) -> Distance:
     else:
         wanted = wanted.astype(np.float64)
         error = got - wanted
-        each = _sample_distances(error, wanted)
-        finding = _ruined_samples(each) or _ruined_part(error, wanted)
+        usual = wanted if usual is None else usual.astype(np.float64)
+        each = _sample_distances(error, wanted, usual)
+        finding = _ruined_samples(each) or _ruined_part(error, usual)
     return Distance(float(each.mean()), float(each.max()), int(each.argmax()), finding)
 
 
@@ -74,14 +78,15 @@ def _are_probabilities(values: Array) -> bool:
     return bool(values.min() >= 0 and values.max() <= 1 and np.ptp(values) > 0.1)
 
 
-def _sample_distances(error: Array, wanted: Array) -> Array:
-    variation = _rms(wanted - np.median(wanted))
-    varying = variation[variation > 1e-6 * np.abs(np.median(wanted))]
+def _sample_distances(error: Array, wanted: Array, usual: Array) -> Array:
+    centre = np.median(usual)
+    variation = _rms(usual - centre)
+    varying = variation[variation > 1e-6 * np.abs(centre)]
     if not varying.size:  # a constant output
-        return _rms(error) / (np.abs(wanted).max() or 1.0)
+        return _rms(error) / (np.abs(usual).max() or 1.0)
     # A sample that happens to lie at the output's centre is judged as a modest one would be.
-    modest = wanted.std() if _are_probabilities(wanted) else np.quantile(varying, 0.25)
-    return np.asarray(_rms(error) / np.maximum(variation, modest))
+    modest = usual.std() if _are_probabilities(usual) else np.quantile(varying, 0.25)
+    return np.asarray(_rms(error) / np.maximum(_rms(wanted - centre), modest))
 
 
 def _ruined_samples(each: Array) -> str | None:

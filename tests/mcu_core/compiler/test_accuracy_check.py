@@ -10,6 +10,7 @@ from torch import nn
 
 import mcu_core as mcu
 from mcu_core.cli import run_command
+from mcu_core.compiler import accuracy_check
 from mcu_core.compiler.accuracy_check import TITLE
 from mcu_core.quantizer.stretched_ranges import stretching_samples
 from mcu_core.results.distance import distance_of, paired_detections
@@ -78,6 +79,20 @@ def test_state_is_followed_through_the_whole_sequence():
     (row,) = build.findings[TITLE]
     assert row["samples"] == "300 of 300"
     assert row["distance"] < 0.05 or "is off by" in build.warnings[0]
+
+
+def test_a_silent_start_is_judged_by_the_whole_sequence_if_time_allows_no_more(monkeypatch):
+    def step(m, x):
+        before = m.last.clone()
+        m.last.copy_(x)
+        return x + before
+
+    monkeypatch.setattr(accuracy_check, "_SECONDS_WITH_STATE", 0.0)
+    samples = normal(64, 1, 32)
+    samples[:8] *= 0.01
+    build = compiled(lambda: Net(step, last=torch.zeros(1, 32)), samples, **INT8)
+    assert build.findings[TITLE][0]["samples"] == "4 of 64"
+    assert build.warnings == ()
 
 
 WANTED = normal(64, 30, 8)
