@@ -51,6 +51,9 @@ def _join(conv: Conv2d, add: Add) -> ConvAdd:
 
 
 def _loses_no_kernel(fused: ConvAdd, add: Add, selector: Selector) -> bool:
+    # No library comes before the first, so there is no need to generate the parts' kernels.
+    if selector.libraries and selector.choose(fused).library is selector.libraries[0]:
+        return True
     library = selector.choose(fused.conv).library
     if library is None and selector.choose(add).library is not None:
         return False
