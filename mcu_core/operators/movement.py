@@ -26,7 +26,7 @@ OPERATORS = [
     ),
     Operator(
         ir.Slice,
-        portable=kernel_from(portable.slice_),
+        portable=kernel_from(portable.rearrangement),
         lowerings=lambda: [
             Lowering("slice", lowering.movement.slice_),
             Lowering("expand", lowering.movement.expand),
@@ -41,13 +41,13 @@ OPERATORS = [
     ),
     Operator(
         ir.Pad,
-        portable=kernel_from(portable.pad),
+        portable=kernel_from(portable.rearrangement),
         lowerings=lambda: [Lowering("constant_pad_nd", lowering.movement.pad)],
         draw=random.pad,
     ),
     Operator(
         ir.Concat,
-        portable=kernel_from(portable.concat),
+        portable=kernel_from(portable.rearrangement),
         lowerings=lambda: [Lowering("cat", lowering.movement.cat)],
         draw=random.concat,
     ),

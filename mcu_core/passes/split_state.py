@@ -47,7 +47,7 @@ class _Splitter:
         for op in graph.ops:
             if only_moves(op) and not self.holding.isdisjoint(op.inputs):
                 self.holding.add(op.output)
-        related, moves = {*self.holding, state.write}, []
+        related, moves = {*self.holding, state.write}, list[ir.Op]()
         for op in reversed(graph.ops):
             if only_moves(op) and op.output in related:
                 moves.insert(0, op)

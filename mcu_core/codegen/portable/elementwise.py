@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from mcu_core.base.arrays import Array
-from mcu_core.codegen.portable.loops import axes_of, nest, strides_of, unrolling
+from mcu_core.codegen.portable.loops import axes_of, nest, unrolling
 from mcu_core.codegen.portable.rescaling import Rescaler, centred, store
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Add, Lookup, Maximum, Minimum, Mul, Op, Prelu, Requantize, Rescale
 from mcu_core.ir.analysis.overlap import elementwise_lead
+from mcu_core.ir.analysis.strides import strides_of
 from mcu_core.stages.kernels import KernelContext
 
 # Gives the statements for one element, from the inputs' values, its index and its channel.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mcu_core.base.arrays import Shape
 from mcu_core.codegen.c_text import block, plus
+from mcu_core.ir.analysis.strides import merged_axes
 from mcu_core.stages.kernels import KernelContext
 
 # Gives the statements for one point, from each operand's index there.
@@ -13,27 +13,15 @@ Body = Callable[[Mapping[str, str]], list[str]]
 
 
 @dataclass(frozen=True)
-class Axis:
+class Loop:
     count: int
     strides: Mapping[str, int]  # by operand, in elements
 
 
-def strides_of(shape: Sequence[int]) -> Shape:
-    """Row-major strides, and 0 along axes of one element so that those broadcast."""
-    return tuple(math.prod(shape[i + 1 :]) if size != 1 else 0 for i, size in enumerate(shape))
-
-
-def axes_of(shape: Sequence[int], **strides: Sequence[int]) -> list[Axis]:
-    """The fewest axes that visit the same elements in the same order."""
-    axes: list[Axis] = []
-    for index, count in enumerate(shape):
-        if count == 1:
-            continue
-        steps = {name: values[index] for name, values in strides.items()}
-        if axes and all(axes[-1].strides[name] == count * step for name, step in steps.items()):
-            count *= axes.pop().count
-        axes.append(Axis(count, steps))
-    return axes
+def axes_of(shape: Sequence[int], **strides: Sequence[int]) -> list[Loop]:
+    """`merged_axes`, for operands with names."""
+    merged = merged_axes(shape, list(strides.values()))
+    return [Loop(count, dict(zip(strides, steps, strict=True))) for count, steps in merged]
 
 
 def unrolling(context: KernelContext, for_speed: int = 4) -> int:
@@ -41,7 +29,7 @@ def unrolling(context: KernelContext, for_speed: int = 4) -> int:
 
 
 def nest(
-    axes: Sequence[Axis],
+    axes: Sequence[Loop],
     starts: Mapping[str, int | str],
     body: Body,
     *,

@@ -6,11 +6,13 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, block, integer, struct
-from mcu_core.codegen.portable.loops import Axis, axes_of, nest, strides_of, unrolling
+from mcu_core.codegen.portable.loops import Loop, axes_of, nest, unrolling
 from mcu_core.codegen.portable.rescaling import Rescaler, centred, window_fields
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Argmax, AvgPool, Op, Pool, ReduceMax, ReduceSum, Resample
-from mcu_core.ir.analysis.overlap import lead, window_lead
+from mcu_core.ir.analysis.geometry import window_lead
+from mcu_core.ir.analysis.overlap import lead
+from mcu_core.ir.analysis.strides import strides_of
 from mcu_core.stages.kernels import KernelContext
 
 _SUM = "result += {0};"
@@ -19,8 +21,8 @@ _MAXIMUM = "result = {0} > result ? {0} : result;"
 
 def _fold(
     op: Op,
-    outer: Sequence[Axis],
-    inner: Sequence[Axis],
+    outer: Sequence[Loop],
+    inner: Sequence[Loop],
     start: str,
     step: str,
     end: Callable[[str, str], list[str]],
@@ -45,7 +47,7 @@ def _fold(
 
 def pool(op: Pool, context: KernelContext) -> Code:
     window, is_average = op.window, isinstance(op, AvgPool)
-    overlap = {0: window_lead(op.input, op.output, window)}
+    overlap = {0: window_lead(op)}
     if any(window.padding):
         fields: Fields = {
             "batch": op.input.shape[0],

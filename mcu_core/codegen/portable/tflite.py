@@ -9,8 +9,9 @@ from mcu_core.codegen.c_text import Fields, struct
 from mcu_core.codegen.portable.elementwise import each_element
 from mcu_core.codegen.portable.rescaling import Rescaler, centred, pairs, range_fields, store
 from mcu_core.codegen.portable.sources import Code
-from mcu_core.codegen.portable.wide import byte_lead, wide_pairs, window_params
+from mcu_core.codegen.portable.wide import wide_pairs, window_params
 from mcu_core.ir import Op, Rescale, Tensor, q31
+from mcu_core.ir.analysis.geometry import window_lead
 from mcu_core.ir.ops.tflite_elementwise import (
     SIGMOID_TABLE,
     Difference,
@@ -104,7 +105,7 @@ def wrapping_conv2d(op: WrappingConv2d, context: KernelContext) -> Code:
     ]
     bias = op.bias.astype(np.int64)
     constants = {"weights": op.weights, "bias": bias, "rescales": pairs(op.rescale)}
-    overlap = {} if op.transposed else {0: byte_lead(op.input, op.output, op.window)}
+    overlap = {} if op.transposed else {0: window_lead(op)}
     return Code(lines, ["wide_conv"], constants, overlap)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, struct
-from mcu_core.codegen.portable.loops import axes_of, nest, strides_of, unrolling
+from mcu_core.codegen.portable.loops import axes_of, nest, unrolling
 from mcu_core.codegen.portable.rescaling import (
     Rescaler,
     centred,
@@ -28,13 +28,15 @@ from mcu_core.ir import (
     Weighted,
     Window,
 )
-from mcu_core.ir.analysis.overlap import row_lead, window_lead
+from mcu_core.ir.analysis.geometry import window_lead
+from mcu_core.ir.analysis.overlap import row_lead
+from mcu_core.ir.analysis.strides import strides_of
 from mcu_core.stages.kernels import KernelContext
 
 
 def conv2d(op: Conv2d, context: KernelContext) -> Code:
     code = _convolution(op, op.input, op.output, op.weights, op.window, op.groups)
-    return replace(code, overlap={0: window_lead(op.input, op.output, op.window)})
+    return replace(code, overlap={0: window_lead(op)})
 
 
 def transpose_conv2d(op: TransposeConv2d, context: KernelContext) -> Code:
@@ -65,12 +67,12 @@ def conv_add(op: ConvAdd, context: KernelContext) -> Code:
     return replace(
         code,
         lines=[struct("mcu_residual_params", "add", fields), *code.lines],
-        overlap={0: window_lead(conv.input, conv.output, conv.window), 1: 0},
+        overlap={0: window_lead(conv), 1: 0},
     )
 
 
 def depthwise_conv2d(op: DepthwiseConv2d, context: KernelContext) -> Code:
-    overlap = {0: window_lead(op.input, op.output, op.window)}
+    overlap = {0: window_lead(op)}
     channels = op.input.shape[-1]
     if op.depth_multiplier > 1:
         grouped = op.weights.transpose(2, 0, 1)[..., None]

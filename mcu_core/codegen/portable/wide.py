@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.c_text import Fields, integer, struct
-from mcu_core.codegen.portable.loops import axes_of, nest, strides_of, unrolling
+from mcu_core.codegen.portable.loops import axes_of, nest, unrolling
 from mcu_core.codegen.portable.rescaling import centred, pairs, range_fields, window_fields
 from mcu_core.codegen.portable.sources import Code
 from mcu_core.ir import Rescale, Rescaling, Tensor, Window
-from mcu_core.ir.analysis.overlap import row_lead, window_lead
+from mcu_core.ir.analysis.geometry import window_lead
+from mcu_core.ir.analysis.overlap import row_lead
+from mcu_core.ir.analysis.strides import strides_of
 from mcu_core.ir.ops.wide import (
     WideAvgPool,
     WideConv2d,
@@ -25,18 +25,6 @@ from mcu_core.ir.ops.wide import (
 )
 from mcu_core.ir.ops.wide_softmax import EXP_TABLE, RECIPROCAL_TABLE, WideSoftmax
 from mcu_core.stages.kernels import KernelContext
-
-
-def _item_bytes(tensor: Tensor) -> int:
-    return np.dtype(tensor.dtype).itemsize
-
-
-def byte_lead(source: Tensor, output: Tensor, window: Window) -> int:
-    """`window_lead` for tensors of any type."""
-    before, after = (
-        Tensor("", (*t.shape[:-1], t.shape[-1] * _item_bytes(t))) for t in (source, output)
-    )
-    return window_lead(before, after, window)
 
 
 def wide_pairs(rescale: Rescale) -> Array:
@@ -53,8 +41,8 @@ def window_params(
         "groups": groups,
         "group_inputs": source.shape[3] // groups,
         "group_outputs": output.shape[3] // groups,
-        "input_bytes": _item_bytes(source),
-        "output_bytes": _item_bytes(output),
+        "input_bytes": source.itemsize,
+        "output_bytes": output.itemsize,
         "input_offset": -source.zero_point,
         "rescale_step": 2 * op.rescale.per_channel,
         "range": range_fields(op),
@@ -77,12 +65,12 @@ def _windowed(
 
 def conv2d(op: WideConv2d, context: KernelContext) -> Code:
     code = _windowed(op, "wide_conv", op.input, op.output, op.window, op.groups)
-    return replace(code, overlap={0: byte_lead(op.input, op.output, op.window)})
+    return replace(code, overlap={0: window_lead(op)})
 
 
 def depthwise_conv2d(op: WideDepthwiseConv2d, context: KernelContext) -> Code:
     code = _windowed(op, "wide_depthwise", op.input, op.output, op.window, op.input.shape[3])
-    return replace(code, overlap={0: byte_lead(op.input, op.output, op.window)})
+    return replace(code, overlap={0: window_lead(op)})
 
 
 def transpose_conv2d(op: WideTransposeConv2d, context: KernelContext) -> Code:
@@ -140,7 +128,7 @@ def pool(op: WidePool, context: KernelContext) -> Code:
         struct("mcu_wide_pool_params", "params", fields),
         "mcu_wide_pool(&params, input0, output0);",
     ]
-    return Code(lines, ["wide_pool"], overlap={0: byte_lead(op.input, op.output, op.window)})
+    return Code(lines, ["wide_pool"], overlap={0: window_lead(op)})
 
 
 def softmax(op: WideSoftmax, context: KernelContext) -> Code:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mcu_core.ir import Conv2d, DepthwiseConv2d, Linear, Pool, TransposeConv2d
+from mcu_core.ir import Op, TransposeConv2d, Window
 from mcu_core.ir.analysis import overlap
 
 Item = TypeVar("Item")
@@ -76,13 +76,13 @@ class Geometry:
     filters: int
 
     @staticmethod
-    def of(op: Conv2d | DepthwiseConv2d | Pool | Linear) -> "Geometry":
-        """A linear layer is a 1x1 window over one row."""
+    def of(op: Op) -> "Geometry":
+        """Pixels are measured in values. A linear layer is a 1x1 window over one row."""
         channels, filters = op.input.shape[-1], op.output.shape[-1]
-        if isinstance(op, Linear):
+        window: Window | None = getattr(op, "window", None)
+        if window is None:
             pixels = op.input.size // channels
             return Geometry(1, Axis(1, 1), Axis(pixels, pixels), channels, filters)
-        window = op.window
         rows, columns = (
             Axis(
                 op.input.shape[1 + axis],
@@ -95,6 +95,11 @@ class Geometry:
             for axis in range(2)
         )
         return Geometry(op.input.shape[0], rows, columns, channels, filters)
+
+    def in_bytes(self, op: Op) -> "Geometry":
+        """The same windows, with the sizes of a pixel in bytes rather than in values."""
+        channels, filters = self.channels * op.input.itemsize, self.filters * op.output.itemsize
+        return replace(self, channels=channels, filters=filters)
 
     def with_long_rows(self) -> "Geometry":
         """The same reads and order of taps, with as many pixels to a row as the layout allows."""
@@ -138,6 +143,11 @@ class Geometry:
         firsts = index[(index if across_rows else index % columns.size) % pixels == 0]
         ends = np.append(firsts[1:], reads.size) * self.filters
         return overlap.lead(np.minimum.reduceat(reads, firsts), ends, buffered=buffered)
+
+
+def window_lead(op: Op) -> int:
+    """`Geometry.lead`, for a kernel that finishes one pixel after another."""
+    return Geometry.of(op).in_bytes(op).lead()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mcu_core.ir import Tensor, Window
+from mcu_core.ir import Tensor
 
 
 def lead(read_starts: ArrayLike, write_ends: ArrayLike, *, buffered: bool = False) -> int:
@@ -30,26 +30,3 @@ def row_lead(
 def elementwise_lead(source: Tensor, output: Tensor) -> int:
     """For a kernel that reads each element before it writes the one in the same place."""
     return max(output.nbytes - source.nbytes, 0)
-
-
-def window_lead(
-    source: Tensor,
-    output: Tensor,
-    window: Window,
-    *,
-    tile: int = 1,
-    across_rows: bool = False,
-    buffered: bool = False,
-) -> int:
-    """For an NHWC kernel that finishes `tile` output pixels at once, in row-major order.
-
-    Tiles start afresh on each row, unless they run on `across_rows` (and across the batch).
-    """
-    _, height, width, channels = source.shape
-    image, y, x = (index.ravel() for index in np.indices(output.shape[:3]))
-    row = np.maximum(y * window.stride[0] - window.padding[0], 0)
-    column = np.maximum(x * window.stride[1] - window.padding[2], 0)
-    starts = ((image * height + row) * width + column) * channels
-    first = np.flatnonzero((np.arange(x.size) if across_rows else x) % tile == 0)
-    ends = np.append(first[1:], x.size) * output.shape[3]
-    return lead(np.minimum.reduceat(starts, first), ends, buffered=buffered)

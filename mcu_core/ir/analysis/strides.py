@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from mcu_core.base.arrays import Shape
+
 # A count, and the step of each operand.
 LoopAxis = tuple[int, tuple[int, ...]]
 
@@ -18,6 +20,6 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[
     return axes
 
 
-def strides_of(shape: Sequence[int]) -> list[int]:
+def strides_of(shape: Sequence[int]) -> Shape:
     """In elements, and zero along an axis of one, so that it broadcasts."""
-    return [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
+    return tuple(math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))

@@ -16,7 +16,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     OVERRUN,
     Count,
     Pointer,
-    itemsize,
     mask_lanes,
     repeated,
 )
@@ -38,7 +37,7 @@ class Channelwise(ABC):
 
     def __init__(self, op: Op, geometry: Geometry, context: KernelContext, fill: int) -> None:
         self._kind, self._merged = op.kind, 1
-        self.input_bytes, self._output_bytes = itemsize(op.input), itemsize(op.output)
+        self.input_bytes, self._output_bytes = op.input.itemsize, op.output.itemsize
         self._channels = channels = geometry.channels // self.input_bytes
         compact, columns = context.optimize == "size", geometry.columns
         if columns.stride == 1 and not compact:

@@ -31,7 +31,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     VECTOR_BYTES,
     Count,
     Pointer,
-    itemsize,
     repeated,
 )
 
@@ -85,7 +84,7 @@ class Convolution:
         self._patch_bytes = len(read.offsets()) * VECTOR_BYTES if self._packs else 0
 
         self._filters = self._plan_filters(count, read.offsets())
-        lanes = VECTOR_BYTES // itemsize(op.input)
+        lanes = VECTOR_BYTES // op.input.itemsize
         self.table = as_words(self._filters.table(read.arrange(weights, lanes)))
         self._held_at = tiling.band_bytes + (2 * self._patch_bytes + VECTOR_BYTES) * self._packs
         self.scratch_bytes = self._held_at + (tiling.pixels * geometry.filters if add else 0)
@@ -113,7 +112,7 @@ class Convolution:
             count,
             offsets,
             ending,
-            itemsize(op.input),
+            op.input.itemsize,
             loop=loop,
             compact=compact,
             shared=shared,

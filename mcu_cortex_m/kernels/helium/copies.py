@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+from mcu_core.ir.analysis.copies import StridedCopy
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.stages.kernels import KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function
@@ -15,7 +16,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     splat,
     strided_loop,
 )
-from mcu_cortex_m.kernels.strided import Copy
 
 MOST_AXES = 8
 _LETTERS = {1: "b", 2: "h", 4: "w"}
@@ -23,12 +23,12 @@ _LETTERS = {1: "b", 2: "h", 4: "w"}
 _FEWEST_LANES = 4
 
 
-def copy_function(piece: Copy, context: KernelContext) -> Function:
+def copy_function(piece: StridedCopy, context: KernelContext) -> Function:
     """It takes pointers to the first bytes. It may read up to a vector past a run."""
     asm = Assembly("const void *source", "void *target")
     source, target = (Pointer(asm, f"r{side}", piece.alignment(side)) for side in range(2))
     if piece.fill is not None:
-        splat(asm, "q2", piece.fill, 16)
+        splat(asm, "q2", piece.fill_word & 0xFFFF, 16)
     in_lanes = piece.run in _LETTERS and min(map(piece.alignment, (0, 1))) >= piece.run
     if in_lanes and piece.axes and piece.axes[-1][0] >= _FEWEST_LANES:
         _as_lanes(piece, source, target)
@@ -39,7 +39,7 @@ def copy_function(piece: Copy, context: KernelContext) -> Function:
     return asm.finish(f"{context.prefix}helium_{verb}", f"{verb}: {counts} bytes")
 
 
-def _as_lanes(piece: Copy, source: Pointer, target: Pointer) -> None:
+def _as_lanes(piece: StridedCopy, source: Pointer, target: Pointer) -> None:
     """Each run is a lane of a gather or a scatter, or of a plain access where runs adjoin."""
     asm, (count, steps), lanes = source.asm, piece.axes[-1], lanes_along(piece.axes[-1], piece.run)
     bits, letter = 128 // lanes, _LETTERS[piece.run]
@@ -61,7 +61,7 @@ def _as_lanes(piece: Copy, source: Pointer, target: Pointer) -> None:
             target.store("q2", 0, f"{letter}.{bits}")
 
 
-def _as_vectors(piece: Copy, source: Pointer, target: Pointer, unroll: int) -> None:
+def _as_vectors(piece: StridedCopy, source: Pointer, target: Pointer, unroll: int) -> None:
     asm, rest = source.asm, piece.run % VECTOR_BYTES
     whole, value = piece.run - rest, "q0" if piece.fill is None else "q2"
     # A narrowing store writes exactly four or eight bytes, if they come from wider lanes.

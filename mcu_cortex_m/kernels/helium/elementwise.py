@@ -11,7 +11,7 @@ from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import VECTOR, Assembly
 from mcu_cortex_m.kernels.helium.blocks import vector_loop
 from mcu_cortex_m.kernels.helium.rescale import ChannelRescale, Scalars, as_words
-from mcu_cortex_m.kernels.helium.vectors import GENERAL, Pointer, itemsize, lane_loop, nested_loops
+from mcu_cortex_m.kernels.helium.vectors import GENERAL, Pointer, lane_loop, nested_loops
 
 # By type: the vector load that widens to 32 bits, and the scalar load.
 _LOADS = {"int8": ("b.s32", "ldrsb"), "uint8": ("b.u32", "ldrb"), "int16": ("h.s32", "ldrsh")}
@@ -28,7 +28,7 @@ def is_vectorizable(op: Op) -> bool:
 
 
 def _narrowing(tensor: Tensor) -> str:
-    return "b.32" if itemsize(tensor) == 1 else "h.32"
+    return "b.32" if tensor.itemsize == 1 else "h.32"
 
 
 def _centre(op: Op, scalars: Scalars) -> list[str]:
@@ -63,7 +63,7 @@ def _arithmetic(op: Op, scalars: Scalars) -> list[str]:
         return [*_centre(op, scalars), *product, *scalars.finish(op, "q0")]
     sign = "u" if op.output.dtype == "uint8" else "s"
     extreme = "vmin" if isinstance(op, Minimum) else "vmax"
-    return [f"{extreme}.{sign}{8 * itemsize(op.output)} q0, q0, q1"]
+    return [f"{extreme}.{sign}{8 * op.output.itemsize} q0, q0, q1"]
 
 
 def _row(
@@ -76,7 +76,7 @@ def _row(
 ) -> None:
     """The innermost loop. An input with a step of zero is one value for the whole row."""
     asm, widens = pointers[0].asm, not isinstance(op, Minimum | Maximum)
-    lanes = 4 if widens else 16 // itemsize(op.output)
+    lanes = 4 if widens else 16 // op.output.itemsize
     inputs = list(zip(VECTOR, op.inputs, pointers, steps, strict=False))
     with asm.registers("", pool=GENERAL) as (repeated,):
         for _, tensor, pointer, step in inputs:
@@ -108,14 +108,14 @@ def elementwise(
     op: Add | Mul | Requantize | Minimum | Maximum, context: KernelContext
 ) -> Kernel | None:
     tensors = (*op.inputs, op.output)
-    strides = [[step * itemsize(t) for step in strides_of(t.shape)] for t in tensors]
-    axes = merged_axes(op.output.shape, strides) or [(1, tuple(map(itemsize, tensors)))]
+    strides = [[step * t.itemsize for step in strides_of(t.shape)] for t in tensors]
+    axes = merged_axes(op.output.shape, strides) or [(1, tuple(t.itemsize for t in tensors))]
     if not is_vectorizable(op) or len(axes) > _MOST_AXES:
         return None
     names = [f"input{index}" for index in range(len(op.inputs))]
     asm = Assembly(*(f"const void *{name}" for name in names), "void *output")
     lines = _arithmetic(op, Scalars(asm))
-    pointers = [Pointer(asm, r, itemsize(t)) for r, t in zip(asm.arguments, tensors, strict=True)]
+    pointers = [Pointer(asm, r, t.itemsize) for r, t in zip(asm.arguments, tensors, strict=True)]
     with nested_loops(axes[:-1], pointers):
         _row(op, pointers, *axes[-1], lines, context.optimize == "size")
     function = asm.finish(
@@ -135,7 +135,7 @@ def prelu(op: Prelu, context: KernelContext) -> Kernel | None:
     row = channels if op.negative.per_channel else op.output.size
     asm = Assembly("const void *input", "void *output", "const int32_t *table")
     source, target, table = pointers = [Pointer(asm, register) for register in asm.arguments]
-    scalars, sizes = Scalars(asm), (itemsize(op.input), itemsize(op.output))
+    scalars, sizes = Scalars(asm), (op.input.itemsize, op.output.itemsize)
     centre, confine = _centre(op, scalars), scalars.confine(op, "q0")
     positive = scalars.rescale(op.rescale, "q0")
     table_step = negative.table_bytes * op.negative.per_channel

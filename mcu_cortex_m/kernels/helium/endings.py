@@ -13,7 +13,7 @@ from mcu_core.ir.fixed_point import shift_half_up
 from mcu_core.ir.ops.wide import WideRescaling, WideWeighted, reduced_multiplier
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.helium.rescale import ChannelRescale, clamp_lanes, lanes_of
-from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES, Pointer, itemsize
+from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES, Pointer
 
 
 class Ending(ABC):
@@ -134,7 +134,7 @@ class WideEnding(Ending):
     def __init__(self, op: WideRescaling, bias: Array, low: Array, high: Array) -> None:
         """`low` and `high` bound each channel's sum without its bias."""
         self.zero_point, self.clamp, self.bias = op.output.zero_point, op.clamp, bias
-        self.output_bytes = itemsize(op.output)
+        self.output_bytes = op.output.itemsize
         rescale = op.rescale.for_channels(len(bias))
         self._multiplier = reduced_multiplier(rescale) << 16
         self._right = np.maximum(-rescale.shift, 1).astype(np.int64)

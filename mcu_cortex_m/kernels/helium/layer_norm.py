@@ -11,7 +11,7 @@ from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function
 from mcu_cortex_m.kernels.helium.blocks import vector_loop
 from mcu_cortex_m.kernels.helium.rescale import Scalars
-from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES, Pointer, itemsize, lane_loop
+from mcu_cortex_m.kernels.helium.vectors import VECTOR_BYTES, Pointer, lane_loop
 
 
 def _sums(length: int, prefix: str) -> Function:
@@ -27,7 +27,7 @@ def _sums(length: int, prefix: str) -> Function:
 
 def _outputs(op: LayerNorm, context: KernelContext) -> Function:
     """The scale has up to 45 bits, of which the product drops 24. So it comes in two parts."""
-    length, size = op.input.shape[-1], itemsize(op.output)
+    length, size = op.input.shape[-1], op.output.itemsize
     asm = Assembly(
         "const int8_t *row", "void *output", "const int32_t *table", "const int32_t *row_terms"
     )

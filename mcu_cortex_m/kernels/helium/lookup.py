@@ -6,12 +6,12 @@ from mcu_core.ir import Lookup
 from mcu_core.ir.analysis.overlap import elementwise_lead
 from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.helium.vectors import Pointer, itemsize, lane_loop
+from mcu_cortex_m.kernels.helium.vectors import Pointer, lane_loop
 
 
 def lookup(op: Lookup, context: KernelContext) -> Kernel | None:
     """The tables are in the order of an input's top byte, taken as unsigned."""
-    sizes = itemsize(op.input), itemsize(op.output)
+    sizes = op.input.itemsize, op.output.itemsize
     entries = op.table.astype(np.int64)
     slopes = np.diff(entries)
     if max(sizes) > 2 or (sizes[0] == 2 and np.abs(slopes).max() >= 2**15):

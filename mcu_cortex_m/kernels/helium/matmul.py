@@ -16,7 +16,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     OVERRUN,
     Pointer,
     gather_sums,
-    itemsize,
     lane_loop,
     mask_lanes,
     splat,
@@ -34,7 +33,7 @@ class _Product(ABC):
     def __init__(self, op: Matmul | WideMatmul, context: KernelContext, lanes: int) -> None:
         self.op, self.context, self.lanes, self.depth = op, context, lanes, op.input.shape[-1]
         self.asm = asm = Assembly("const void *left", "const void *right", "void *output")
-        self.sizes = [itemsize(tensor) for tensor in (*op.inputs, op.output)]
+        self.sizes = [tensor.itemsize for tensor in (*op.inputs, op.output)]
         self.left, self.right, self.output = map(Pointer, [asm] * 3, asm.arguments, self.sizes)
         for register in _SUMS:
             asm.take("sum", [register])

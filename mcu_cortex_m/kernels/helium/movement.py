@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mcu_core.ir import Concat, Gather, Op, Pad, Slice, Transpose
+from mcu_core.ir.analysis.copies import StridedCopy, constant_picks, copies_of, transposition
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.ir.ops.ring import RingOp
 from mcu_core.operators.ring import ring_statements
@@ -17,23 +18,24 @@ from mcu_cortex_m.kernels.helium.vectors import (
     OVERRUN,
     VECTOR_BYTES,
     Pointer,
-    itemsize,
     lane_loop,
     strided_loop,
 )
-from mcu_cortex_m.kernels.strided import Copy, copies_of, transposition
 
 # Portable C moves so few values in fewer instructions than a call takes.
 _FEWEST_VALUES = 9
 
 
 def _kernel(
-    op: Op, context: KernelContext, copies: Sequence[tuple[int, Copy]], overlap: Mapping[int, int]
+    op: Op,
+    context: KernelContext,
+    copies: Sequence[tuple[int, StridedCopy]],
+    overlap: Mapping[int, int],
 ) -> Kernel | None:
     """Runs each copy in turn, from the input with that index."""
     if op.output.size < _FEWEST_VALUES or any(len(copy.axes) > MOST_AXES for _, copy in copies):
         return None
-    functions, calls, size = [], [], itemsize(op.output)
+    functions, calls, size = [], [], op.output.itemsize
     for index, copy in copies:
         functions.append(copy_function(copy, context))
         source = f"input{index} + {copy.source_start // size}"
@@ -57,17 +59,18 @@ def transpose(op: Transpose, context: KernelContext) -> Kernel | None:
 
 
 def rearrangement(op: Slice | Concat | Pad, context: KernelContext) -> Kernel | None:
+    if isinstance(op, Pad) and op.output.itemsize > 2:  # A fill repeats a halfword.
+        return None
     copies = copies_of(op)
-    return _kernel(op, context, copies, {copies[0][0]: copies[0][1].lead()}) if copies else None
+    return _kernel(op, context, copies, {copies[0][0]: copies[0][1].lead()})
 
 
 def gather(op: Gather, context: KernelContext) -> Kernel | None:
     """Takes indices that are constant and pick few bytes each, as a table of offsets."""
-    values, indices = op.inputs
-    axis = op.axis % len(values.shape)
-    count, run = values.shape[axis], math.prod(values.shape[axis + 1 :]) * itemsize(values)
-    if indices.data is None or not 0 <= indices.data.min() <= indices.data.max() < count:
+    if (picks := constant_picks(op)) is None:
         return None
+    (outer, count, run), indices = picks, op.inputs[1]
+    assert indices.data is not None
     if run >= VECTOR_BYTES or op.output.size < _FEWEST_VALUES:
         return None
     unit = math.gcd(run, 4)
@@ -79,7 +82,7 @@ def gather(op: Gather, context: KernelContext) -> Kernel | None:
     rows = [(source, 0, count * run), (target, 0, offsets.size * unit), (table, 0, 0)]
     walk = [(target, 0, 128 // bits * unit), (table, 0, VECTOR_BYTES)]
     with (
-        strided_loop(asm, math.prod(values.shape[:axis]), rows),
+        strided_loop(asm, outer, rows),
         lane_loop(asm, offsets.size, 128 // bits, walk),
     ):
         table.load("q0", 0, f"{table_letter}.u{bits}")

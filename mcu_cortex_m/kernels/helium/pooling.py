@@ -12,13 +12,12 @@ from mcu_cortex_m.kernels.assembly import LOW, Assembly
 from mcu_cortex_m.kernels.helium.channelwise import Channelwise
 from mcu_cortex_m.kernels.helium.elementwise import is_vectorizable
 from mcu_cortex_m.kernels.helium.rescale import Scalars
-from mcu_cortex_m.kernels.helium.sweep import geometry_of, in_bytes
+from mcu_cortex_m.kernels.helium.sweep import geometry_of
 from mcu_cortex_m.kernels.helium.vectors import (
     VECTOR_BYTES,
     Count,
     Pointer,
     fast_loop,
-    itemsize,
     lane_loop,
     nested_loops,
     splat,
@@ -35,11 +34,11 @@ class Pooling(Channelwise):
         else:
             outer, size, inner = op.input.shape
             columns = Axis(outer * size, outer, size, size)
-            geometry = in_bytes(Geometry(1, Axis(1, 1), columns, inner, inner), op)
+            geometry = Geometry(1, Axis(1, 1), columns, inner, inner).in_bytes(op)
         self._op, self._sums = op, isinstance(op, AvgPool | WideAvgPool | ReduceSum)
         self._taps = geometry.rows.size * geometry.columns.size
         if not self._sums:
-            self.widths = (VECTOR_BYTES // itemsize(op.input),)
+            self.widths = (VECTOR_BYTES // op.input.itemsize,)
         else:
             self.widths = (8 if self._taps * _reach(op) <= 2**15 else 4,)
         super().__init__(op, geometry, context, -_reach(op))
@@ -90,7 +89,7 @@ class Pooling(Channelwise):
                 visit(index * step)
 
     def _finish(self, scalars: Scalars) -> list[str]:
-        op, output_bits = self._op, 8 * itemsize(self._op.output)
+        op, output_bits = self._op, 8 * self._op.output.itemsize
         if not self._sums:
             return (
                 scalars.clamp_lanes(op.clamp, "q0", output_bits)
@@ -131,7 +130,7 @@ class Pooling(Channelwise):
 
 def _row_reduction(op: ReduceMax | ReduceSum, context: KernelContext) -> Kernel:
     """Along the last axis, where the values to combine share a vector."""
-    (rows, length, _), size = op.input.shape, itemsize(op.input)
+    (rows, length, _), size = op.input.shape, op.input.itemsize
     asm = Assembly("const void *input", "void *output")
     source, total, scalars = Pointer(asm, "r0", size), asm.take("total", ["r2"]), Scalars(asm)
     finish = []
@@ -142,7 +141,7 @@ def _row_reduction(op: ReduceMax | ReduceSum, context: KernelContext) -> Kernel:
         with lane_loop(asm, length, VECTOR_BYTES // size, [(source, 0, VECTOR_BYTES)]):
             source.load("q0", 0)
             asm(f"{'vaddva' if finish else 'vmaxv'}.s{8 * size} {total}, q0")
-        written = itemsize(op.output)
+        written = op.output.itemsize
         asm(*finish, f"str{'b' if written == 1 else 'h'} {total}, [r1], #{written}")
     function = asm.finish(
         f"{context.prefix}helium_{op.kind}", f"{op.kind}: {rows} rows of {length}"
@@ -152,7 +151,7 @@ def _row_reduction(op: ReduceMax | ReduceSum, context: KernelContext) -> Kernel:
 
 
 def _reach(op: Op) -> int:
-    return 1 << 8 * itemsize(op.input) - 1
+    return 1 << 8 * op.input.itemsize - 1
 
 
 def pooling(op: Pools, context: KernelContext) -> Kernel | None:

@@ -12,7 +12,7 @@ from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.helium.blocks import vector_loop
 from mcu_cortex_m.kernels.helium.rescale import Scalars
-from mcu_cortex_m.kernels.helium.vectors import Pointer, itemsize, lane_loop
+from mcu_cortex_m.kernels.helium.vectors import Pointer, lane_loop
 
 _TOP, _TOTAL = "r4", "r6"
 _WORKING = ("q0", "q1", "q2", "q3")
@@ -22,7 +22,7 @@ class _Rows:
     """A function of the input, the output and some tables, which works row by row."""
 
     def __init__(self, op: Op, context: KernelContext, *tables: str) -> None:
-        self._op, self._context, self._size = op, context, itemsize(op.input)
+        self._op, self._context, self._size = op, context, op.input.itemsize
         parameters = (f"const void *{name}" for name in tables)
         self.asm = asm = Assembly("const void *input", "void *output", *parameters)
         self.input, self.output = (Pointer(asm, r, self._size) for r in asm.arguments[:2])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mcu_core.ir import Projection
+from mcu_core.ir.analysis.copies import StridedCopy
 from mcu_core.ir.analysis.geometry import round_up
 from mcu_core.ir.fixed_point import wrap32
 from mcu_core.ir.ops.tflite_weighted import Svdf
@@ -15,17 +16,15 @@ from mcu_cortex_m.kernels.helium.vectors import (
     OVERRUN,
     VECTOR_BYTES,
     Pointer,
-    itemsize,
     lane_loop,
     strided_loop,
 )
-from mcu_cortex_m.kernels.strided import Copy
 
 
 def _remember_and_sum(op: Svdf, prefix: str) -> Function:
     """Puts each feature last in its row of the memory. The sums then replace the features."""
     state, units = op.inputs[1], op.output.shape[1]
-    (_, filters, length), size = state.shape, itemsize(state)
+    (_, filters, length), size = state.shape, state.itemsize
     asm = Assembly(
         "int32_t *features",
         "void *memory",
@@ -72,7 +71,7 @@ def svdf(op: Svdf, context: KernelContext) -> Kernel | None:
     filters, item = state.shape[1], state.size // batch
     projection = Projection(op.feature_weights, np.zeros(filters, np.int32), op.to_state)
     features, table = project(projection, op.input, context.prefix)
-    older = Copy((), state.nbytes - itemsize(state), source_start=itemsize(state))
+    older = StridedCopy((), state.nbytes - state.itemsize, source_start=state.itemsize)
     shift = copy_function(older, context)
     rest = _remember_and_sum(op, context.prefix)
     memory, output = f"output1 + item * {item}", f"output0 + item * {units}"

@@ -7,11 +7,10 @@ padding written out. So the kernels proper have no edge cases.
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
-from mcu_core.ir import Op, Pool
-from mcu_core.ir.analysis.geometry import Axis, Geometry, round_up, runs
+from mcu_core.ir import Op
+from mcu_core.ir.analysis.geometry import Geometry, round_up, runs
 from mcu_core.stages.kernels import KernelContext
 from mcu_cortex_m.kernels.assembly import Assembly, Function, Slot
 from mcu_cortex_m.kernels.helium.vectors import (
@@ -20,7 +19,6 @@ from mcu_cortex_m.kernels.helium.vectors import (
     Count,
     Pointer,
     copy,
-    itemsize,
     splat,
 )
 
@@ -29,21 +27,7 @@ _BAND_BYTES = (512, 3200)
 
 def geometry_of(op: Op) -> Geometry:
     """Of an operator with a window, or else of a linear layer. Pixels are measured in bytes."""
-    channels, filters = op.input.shape[-1], op.output.shape[-1]
-    if hasattr(op, "window"):
-        geometry = Geometry.of(cast(Pool, op)).with_long_rows()
-    else:
-        pixels = op.input.size // channels
-        geometry = Geometry(1, Axis(1, 1), Axis(pixels, pixels), channels, filters)
-    return in_bytes(geometry, op)
-
-
-def in_bytes(geometry: Geometry, op: Op) -> Geometry:
-    return replace(
-        geometry,
-        channels=geometry.channels * itemsize(op.input),
-        filters=geometry.filters * itemsize(op.output),
-    )
+    return Geometry.of(op).with_long_rows().in_bytes(op)
 
 
 @dataclass(frozen=True)

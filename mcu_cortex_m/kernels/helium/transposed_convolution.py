@@ -10,8 +10,8 @@ from mcu_core.stages.kernels import Kernel, KernelContext
 from mcu_cortex_m.kernels.assembly import kernel_of
 from mcu_cortex_m.kernels.helium.convolution import Convolution
 from mcu_cortex_m.kernels.helium.endings import has_ending
-from mcu_cortex_m.kernels.helium.sweep import Spacing, in_bytes
-from mcu_cortex_m.kernels.helium.vectors import OVERRUN, itemsize
+from mcu_cortex_m.kernels.helium.sweep import Spacing
+from mcu_cortex_m.kernels.helium.vectors import OVERRUN
 
 # Each phase has code of its own.
 _MOST_PHASES = {"speed": 16, "size": 1}
@@ -30,9 +30,9 @@ def transposed_convolution(
             conv = WideConv2d(**vars(conv))
         if not has_ending(conv):
             return None
-        plan = Convolution(conv, in_bytes(part.geometry, op), context)
+        plan = Convolution(conv, part.geometry.in_bytes(op), context)
         steps = (part.pixel_step, part.row_step, part.image_step)
-        function = plan.function(op.kind, Spacing(*(step * itemsize(op.output) for step in steps)))
+        function = plan.function(op.kind, Spacing(*(step * op.output.itemsize for step in steps)))
         table, scratch = f"filters{index}", "scratch" if plan.scratch_bytes else 0
         functions.append(function)
         calls.append(function.call("input0", f"output0 + {part.first}", table, scratch))

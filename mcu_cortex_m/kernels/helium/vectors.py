@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-import numpy as np
-
 from mcu_core.ir import Tensor
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Slot
@@ -126,13 +124,9 @@ class Pointer:
 Steps = Sequence[tuple[Pointer, int, int]]
 
 
-def itemsize(tensor: Tensor) -> int:
-    return np.dtype(tensor.dtype).itemsize
-
-
 def repeated(value: int, tensor: Tensor) -> int:
     """The halfword that fills a tensor with this value."""
-    return (value & 0xFF) * 0x101 if itemsize(tensor) == 1 else value & 0xFFFF
+    return (value & 0xFF) * 0x101 if tensor.itemsize == 1 else value & 0xFFFF
 
 
 def set_count(asm: Assembly, register: str, count: Count) -> None:

@@ -71,7 +71,8 @@ def _best_order(
 
 
 def _is_comment(line: str) -> bool:
-    return bool(re.fullmatch(r"\s*(/\*.*\*/)?\s*", line))
+    text = line.strip()
+    return not text or (text.startswith("/*") and text.endswith("*/"))
 
 
 def _split(lines: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mcu_core.ir import Tensor
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Slot
-from mcu_cortex_m.kernels.thumb.emit import Cursor, item_bytes, store_of, temporaries
+from mcu_cortex_m.kernels.thumb.emit import Cursor, store_of, temporaries
 from mcu_cortex_m.kernels.thumb.tiles import MAX_OPERANDS, Sums, Tile
 
 
@@ -15,7 +15,7 @@ class Channels:
         self, tile: Tile, filters: int, steps: int, output: Tensor, output_step: int
     ) -> None:
         self.tile, self.filters, self.steps, self.output_step = tile, filters, steps, output_step
-        self.store, self.item = store_of(output), item_bytes(output)
+        self.store, self.item = store_of(output), output.itemsize
 
     def start(self, asm: Assembly, stream: str, stream_words: int, scratch: str) -> None:
         """Notes where scratch is and where the stream ends. Overwrites `scratch`."""

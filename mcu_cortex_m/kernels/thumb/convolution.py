@@ -18,8 +18,6 @@ from mcu_cortex_m.kernels.thumb.each_element import Combiner
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    in_bytes,
-    item_bytes,
     per_group_and_image,
     pointers_of,
     temporaries,
@@ -57,7 +55,7 @@ def convolution(op: Conv2d | Linear, style: Style, adder: Combiner | None = None
 
     overlap = {1: 0} if adder else {}
     if writer.groups == 1:
-        image = replace(in_bytes(geometry, op), batch=1)
+        image = replace(geometry.in_bytes(op), batch=1)
         overlap[0] = image.lead(writer.at_once, across_rows=writer.across_rows, buffered=True)
         overlap[0] += (geometry.batch - 1) * max(
             op.output.nbytes // geometry.batch - image.image_bytes, 0
@@ -74,7 +72,7 @@ def transposed_convolution(op: TransposeConv2d, style: Style) -> Kernel | None:
     functions, calls, constants, scratch = [], [], {}, 0
     for index, part in enumerate(parts):
         writer, stream = (
-            _Convolution(part.conv, part.geometry, style, Scatter(part, item_bytes(op.output))),
+            _Convolution(part.conv, part.geometry, style, Scatter(part, op.output.itemsize)),
             f"stream{index}",
         )
         function, constants[stream] = writer.finish(op.kind)
@@ -115,13 +113,13 @@ class _Convolution:
         self.groups = op.groups if isinstance(op, Conv2d) else 1
         self.filters = geometry.filters // self.groups
         self.channels = geometry.channels // self.groups
-        self.output_step = item_bytes(op.output) * (self.filters if ending else geometry.filters)
+        self.output_step = op.output.itemsize * (self.filters if ending else geometry.filters)
         self.pixels = geometry.rows.outputs * geometry.columns.outputs
         tile_type = DspTile if style.dsp else ScalarTile
         self.tile = tile_type(op, self.filters, style)
         self.at_once = self.tile.pixels
-        taken = self.channels * item_bytes(op.input)
-        self.gather = Gather(in_bytes(geometry, op), taken, op.input, self.tile, style)
+        taken = self.channels * op.input.itemsize
+        self.gather = Gather(geometry.in_bytes(op), taken, op.input, self.tile, style)
         # An operand that holds no value meets the column of zeros at the end.
         self.weights = np.pad(filters_of(op), ((0, 0), (0, 1)))[:, self.gather.order()]
         steps = self.weights.shape[1]

@@ -14,8 +14,6 @@ from mcu_core.ir.analysis.geometry import Geometry, runs
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.thumb.emit import (
     Style,
-    in_bytes,
-    item_bytes,
     per_image,
     pointers_of,
     temporaries,
@@ -27,7 +25,7 @@ class DepthwiseLoops(ABC):
 
     def __init__(self, op: DepthwiseConv2d, style: Style) -> None:
         self.op, self.style = op, style
-        self.geometry = geometry = in_bytes(Geometry.of(op).with_long_rows(), op)
+        self.geometry = geometry = Geometry.of(op).with_long_rows().in_bytes(op)
         self.weights = filters_of(op).reshape(-1, geometry.rows.size, geometry.columns.size)
         outputs = geometry.columns.outputs
         self.width = -(-outputs // -(-outputs // self.most_outputs))
@@ -100,7 +98,7 @@ class DepthwiseLoops(ABC):
         def one_input_channel() -> None:
             with asm.repeat(self.op.depth_multiplier, "", spill=True):
                 self._channel(tile, rows)
-            asm.advance(self.input.register, item_bytes(self.op.input))
+            asm.advance(self.input.register, self.op.input.itemsize)
 
         if self._spares_a_register(tile):
             with asm.repeat(self.op.input.shape[-1], ""):

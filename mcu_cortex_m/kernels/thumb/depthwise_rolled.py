@@ -15,7 +15,6 @@ from mcu_cortex_m.kernels.thumb.depthwise_loops import DepthwiseLoops
 from mcu_cortex_m.kernels.thumb.emit import (
     as_words,
     compare,
-    item_bytes,
     load_of,
     store_of,
     temporaries,
@@ -61,7 +60,7 @@ class ThumbDepthwise(DepthwiseLoops):
 
     def _channel(self, tile: range, rows: Sequence[int]) -> None:
         asm, requantizer = self.asm, self.requantizer
-        store, item = store_of(self.op.output), item_bytes(self.op.output)
+        store, item = store_of(self.op.output), self.op.output.itemsize
         with asm.registers(*[""] * len(tile), pool=CORE[-len(tile) :]) as registers:
             self._window(tile, rows, registers)
             self.input.settle()

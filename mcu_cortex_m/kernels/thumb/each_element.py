@@ -12,7 +12,6 @@ from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    item_bytes,
     load_of,
     nested_loops,
     store_of,
@@ -73,7 +72,7 @@ class Combiner(ABC):
         tensors = (*op.inputs, op.output)
         shapes = [shape if x.size == op.output.size else x.shape for x in tensors]
         strides = [
-            [step * item_bytes(tensor) for step in strides_of(own)]
+            [step * tensor.itemsize for step in strides_of(own)]
             for tensor, own in zip(tensors, shapes, strict=True)
         ]
         if self.channel_bytes:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir import Op, Tensor
-from mcu_core.ir.analysis.geometry import Geometry
 from mcu_core.ir.analysis.strides import LoopAxis
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import CORE, Assembly, Function, is_immediate, register_list
@@ -233,28 +232,18 @@ def pad_rows(values: Array, multiple: int) -> Array:
     return np.pad(values, [(0, -len(values) % multiple)] + [(0, 0)] * (values.ndim - 1))
 
 
-def item_bytes(tensor: Tensor) -> int:
-    return np.dtype(tensor.dtype).itemsize
-
-
 def load_of(tensor: Tensor) -> str:
     """The instruction that loads one of its values."""
     return {"int8": "ldrsb", "uint8": "ldrb", "int16": "ldrsh", "int32": "ldr"}[tensor.dtype]
 
 
 def store_of(tensor: Tensor) -> str:
-    return {1: "strb", 2: "strh", 4: "str"}[item_bytes(tensor)]
+    return {1: "strb", 2: "strh", 4: "str"}[tensor.itemsize]
 
 
 def pointers_of(op: Op) -> tuple[str, str]:
     """The C parameters for an operator's input and output."""
     return f"const {op.input.dtype}_t *input", f"{op.output.dtype}_t *output"
-
-
-def in_bytes(geometry: Geometry, op: Op) -> Geometry:
-    """The same windows, with the sizes of a pixel in bytes rather than in values."""
-    sizes = geometry.channels * item_bytes(op.input), geometry.filters * item_bytes(op.output)
-    return replace(geometry, channels=sizes[0], filters=sizes[1])
 
 
 def per_image(function: Function, op: Op, images: int, *constants: str) -> str:

@@ -9,7 +9,7 @@ from mcu_core.ir import Lookup, Op, Prelu, Requantize, Rescale
 from mcu_cortex_m.kernels.assembly import Assembly, register_list
 from mcu_cortex_m.kernels.thumb.each_element import Combiner
 from mcu_cortex_m.kernels.thumb.elementwise import Requantizing
-from mcu_cortex_m.kernels.thumb.emit import Style, item_bytes, temporaries
+from mcu_cortex_m.kernels.thumb.emit import Style, temporaries
 from mcu_cortex_m.kernels.thumb.requantize import saturate
 
 # From so many values, a table of all 256 results is worth its flash.
@@ -26,7 +26,7 @@ def function_for(op: Lookup | Requantize | Prelu, style: Style) -> Combiner | No
     scales = [op.rescale, op.negative if isinstance(op, Prelu) else op.rescale]
     by_channel = any(scale.per_channel for scale in scales)
     pays = op.input.size >= _WORTH_A_TABLE and not style.compact
-    if item_bytes(op.input) == 1 and not by_channel and pays:
+    if op.input.itemsize == 1 and not by_channel and pays:
         return Table(op, style, np.asarray(op.compute(np.arange(256) + op.input.limits[0])))
     if "uint8" in (op.input.dtype, op.output.dtype):
         return None
@@ -47,7 +47,7 @@ class Table(Combiner):
     def _combine(
         self, asm: Assembly, values: Sequence[str], spare: str, words: Sequence[str]
     ) -> None:
-        (value,), wide = values, item_bytes(self.op.output) == 2
+        (value,), wide = values, self.op.output.itemsize == 2
         asm(f"ldr{'bh'[wide]} {value}, [{words[0]}, {value}{', lsl #1' * wide}]")
 
 
@@ -122,4 +122,4 @@ class BySign(Combiner):
             left, multiplier, addend, right = loaded
             asm(f"ldm {spare}, {register_list(loaded)}", f"lsl {value}, {value}, {left}")
             asm(f"smmlar {value}, {value}, {multiplier}, {addend}")
-            saturate(asm, value, right, self.clamp, 8 * item_bytes(self.op.output))
+            saturate(asm, value, right, self.clamp, 8 * self.op.output.itemsize)

@@ -16,7 +16,6 @@ from mcu_cortex_m.kernels.thumb.dsp_tile import DspTile
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    item_bytes,
     temporaries,
     unrolled,
 )
@@ -36,7 +35,7 @@ class Gather(Windows):
         self, geometry: Geometry, channels: int, source: Tensor, tile: Tile, style: Style
     ) -> None:
         super().__init__(geometry, channels, source.zero_point, tile.pixels)
-        self.tile, self.style, self.item = tile, style, item_bytes(source)
+        self.tile, self.style, self.item = tile, style, source.itemsize
         window = self.window
         strays = window.rows * window.runs * (window.length % 4) if isinstance(tile, DspTile) else 0
         self.always_direct &= strays <= _MAX_STRAY_BYTES

@@ -12,7 +12,6 @@ from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    item_bytes,
     load_of,
     loop,
     store_of,
@@ -41,7 +40,7 @@ class _Side:
     def __init__(self, cursor: Cursor, tensor: Tensor, interleaved: bool) -> None:
         self.asm = asm = cursor.asm
         self.tensor, self.interleaved = tensor, interleaved
-        self.cursor, self.item = cursor, item_bytes(tensor)
+        self.cursor, self.item = cursor, tensor.itemsize
         self.row_bytes = tensor.shape[2] * self.item
         self.offsets = asm.take("minus the zero point, twice") if tensor.zero_point else None
         if self.offsets:
@@ -165,5 +164,5 @@ class _Matmul:
                 else:
                     requantizer.emit(asm, total[0], words, spare)
             asm(f"ldr {spare}, {self.output}")
-            asm(*(f"{store_of(result)} {x[0]}, [{spare}], #{item_bytes(result)}" for x in totals))
+            asm(*(f"{store_of(result)} {x[0]}, [{spare}], #{result.itemsize}" for x in totals))
             asm(f"str {spare}, {self.output}")

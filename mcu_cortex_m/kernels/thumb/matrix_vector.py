@@ -20,7 +20,6 @@ from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
     as_words,
-    item_bytes,
     loop,
     pad_rows,
     pointers_of,
@@ -54,7 +53,7 @@ def matrix_vector_function(op: Weighted, style: Style) -> tuple[Function, Array,
     writer = kind(op, requantizer, shared, style)
     stream = writer.emit()
     summary = f"Linear layer, {op.input.size} to {op.output.size} values."
-    overread = -op.input.size % writer.depth * item_bytes(op.input)
+    overread = -op.input.size % writer.depth * op.input.itemsize
     return style.finish(writer.asm, "linear", summary), stream, overread
 
 
@@ -94,7 +93,7 @@ class _MatrixVector(ABC):
 
     def _group(self, channels: int, unroll: int) -> None:
         asm, count = self.asm, self._accumulators(round_up(channels, self.unit))
-        store, item = store_of(self.op.output), item_bytes(self.op.output)
+        store, item = store_of(self.op.output), self.op.output.itemsize
         with asm.registers(*[""] * count, pool=CORE[-count:]) as sums:
             self._start(sums)
             with temporaries(asm, 1) as (pointer,):

@@ -7,15 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from mcu_core.ir import Concat, Gather, Op, Pad, Slice, Transpose
+from mcu_core.ir.analysis.copies import StridedCopy, constant_picks, copies_of, transposition
 from mcu_core.ir.ops.ring import RingOp
 from mcu_core.operators.ring import ring_statements
 from mcu_core.stages.kernels import Kernel
 from mcu_cortex_m.kernels.assembly import Assembly, Function
-from mcu_cortex_m.kernels.strided import Copy, copies_of, transposition
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    item_bytes,
     loop,
     nested_loops,
     temporaries,
@@ -38,15 +37,15 @@ def transpose(op: Transpose, style: Style) -> Kernel | None:
 
 def rearrangement(op: Slice | Concat | Pad, style: Style) -> Kernel | None:
     copies = copies_of(op)
-    return _kernel(op, style, copies, {copies[0][0]: copies[0][1].lead()}) if copies else None
+    return _kernel(op, style, copies, {copies[0][0]: copies[0][1].lead()})
 
 
 def _kernel(
-    op: Op, style: Style, copies: Sequence[tuple[int, Copy]], overlap: dict[int, int]
+    op: Op, style: Style, copies: Sequence[tuple[int, StridedCopy]], overlap: dict[int, int]
 ) -> Kernel | None:
     if op.output.size < _FEWEST_VALUES:
         return None
-    functions, size = [_function(copy, style) for _, copy in copies], item_bytes(op.output)
+    functions, size = [_function(copy, style) for _, copy in copies], op.output.itemsize
     calls = [
         function.call(
             f"input{index} + {copy.source_start // size}", f"output0 + {copy.target_start // size}"
@@ -56,7 +55,7 @@ def _kernel(
     return style.kernel(op.kind, functions, "\n".join(calls), overlap=overlap)
 
 
-def _function(copy: Copy, style: Style) -> Function:
+def _function(copy: StridedCopy, style: Style) -> Function:
     asm = Assembly("const void *source", "void *target")
     source, target = cursors = [Cursor(asm, register) for register in asm.arguments]
     filling = copy.fill is not None
@@ -88,7 +87,7 @@ def _function(copy: Copy, style: Style) -> Function:
 
     with temporaries(asm, min(_BLOCK, copy.run // 4) if in_blocks else _AT_ONCE) as values:
         if copy.fill is not None:
-            asm.constant(values[0], copy.fill * 0x10001)
+            asm.constant(values[0], copy.fill_word)
             asm(*(f"mov {value}, {values[0]}" for value in values[1:]))
         with nested_loops(asm, axes, cursors):
             if copy.run in _SUFFIXES:
@@ -114,11 +113,10 @@ def _batches(
 
 def gather(op: Gather, style: Style) -> Kernel | None:
     """Takes indices that are constant and pick few bytes each, as a table of offsets."""
-    values, indices = op.inputs
-    axis = op.axis % len(values.shape)
-    count, run = values.shape[axis], math.prod(values.shape[axis + 1 :]) * item_bytes(values)
-    if indices.data is None or not 0 <= indices.data.min() <= indices.data.max() < count:
+    if (picks := constant_picks(op)) is None:
         return None
+    (rows, count, run), indices = picks, op.inputs[1]
+    assert indices.data is not None
     if run not in _SUFFIXES or count * run > 2**16 or op.output.size < _FEWEST_VALUES:
         return None
     asm, suffix = (
@@ -128,7 +126,7 @@ def gather(op: Gather, style: Style) -> Kernel | None:
     source, target, table = cursors = [Cursor(asm, register) for register in asm.arguments]
     with (
         temporaries(asm, _AT_ONCE) as registers,
-        loop(asm, math.prod(values.shape[:axis]), *cursors),
+        loop(asm, rows, *cursors),
     ):
         for some in _batches(asm, indices.size, _AT_ONCE, style.unroll(4), cursors):
             for value in registers[:some]:
@@ -173,7 +171,7 @@ def copy_kernel(nbytes: int, style: Style) -> Kernel | None:
 def ring(op: RingOp, style: Style) -> Kernel | None:
     """Where a ring's rows lie is only known at run time, and so is the length of each copy."""
     rows = op.inputs[0].shape[op.axis + 1 :]
-    if math.prod(rows) * item_bytes(op.input) % 4:
+    if math.prod(rows) * op.input.itemsize % 4:
         return None
     function = _mover(style)
     return style.kernel(

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
@@ -14,8 +13,6 @@ from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    in_bytes,
-    item_bytes,
     loop,
     per_image,
     pointers_of,
@@ -32,7 +29,7 @@ _HALFWORD_TERMS = 256
 
 
 def pool(op: Pool | WidePool, style: Style) -> Kernel | None:
-    geometry = Geometry.of(cast(Pool, op)).with_long_rows()
+    geometry = Geometry.of(op).with_long_rows()
     if len(geometry.rows.runs()) * len(geometry.columns.runs()) > _MAX_BORDERS:
         return None
     if isinstance(op, MaxPool | WideMaxPool):
@@ -60,7 +57,7 @@ class _Reducer(ABC):
     loads_words = False
 
     def __init__(self, op: Op) -> None:
-        self.op, self.item = op, item_bytes(op.input)
+        self.op, self.item = op, op.input.itemsize
 
     @abstractmethod
     def tap(self, asm: Assembly, source: Cursor, totals: Sequence[str], first: bool) -> None: ...
@@ -156,7 +153,7 @@ class _Sum(_Reducer):
             asm(*(f"sxth {total}, {total}" for total in totals[:2]))
         self._finish(asm, totals, taps)
         result = self.op.output
-        asm(*(f"{store_of(result)} {x}, [{output}], #{item_bytes(result)}" for x in totals))
+        asm(*(f"{store_of(result)} {x}, [{output}], #{result.itemsize}" for x in totals))
 
     @abstractmethod
     def _finish(self, asm: Assembly, totals: Sequence[str], taps: int) -> None: ...
@@ -211,7 +208,7 @@ def _load_bytes(asm: Assembly, source: Cursor, registers: Sequence[str]) -> None
 
 
 def _kernel(op: Op, geometry: Geometry, reducer: _Reducer, style: Style) -> Kernel:
-    kind, geometry = op.kind, in_bytes(geometry, op)
+    kind, geometry = op.kind, geometry.in_bytes(op)
     rows, columns, channels = geometry.rows, geometry.columns, geometry.channels
     asm = Assembly(*pointers_of(op))
     source = Cursor(asm, asm.arguments[0])

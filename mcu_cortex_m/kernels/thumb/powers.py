@@ -5,7 +5,7 @@ import numpy as np
 from mcu_core.ir import Tensor
 from mcu_core.ir.ops.power import FRACTION_BITS, Bands, Curve
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.thumb.emit import item_bytes, store_of, temporaries, transfer
+from mcu_cortex_m.kernels.thumb.emit import store_of, temporaries, transfer
 
 # The values of a band that are read at once.
 LANES = 2
@@ -41,8 +41,8 @@ def apply_curve(curve: Curve, count: int, output: Tensor | None) -> Assembly:
             asm(f"str {result}, [{results}], #4")
         else:
             asm(f"add {result}, {result}, #{1 << FRACTION_BITS - 1}")
-            asm(f"ssat {result}, #{8 * item_bytes(output)}, {result}, asr #{FRACTION_BITS}")
-            asm(f"{store_of(output)} {result}, [{results}], #{item_bytes(output)}")
+            asm(f"ssat {result}, #{8 * output.itemsize}, {result}, asr #{FRACTION_BITS}")
+            asm(f"{store_of(output)} {result}, [{results}], #{output.itemsize}")
     asm(f"b {end}")
     asm.place(outside)
     asm.comment("Below the first octave, or above the last")

@@ -20,7 +20,6 @@ from mcu_cortex_m.kernels.thumb.emit import (
     Style,
     as_words,
     for_each,
-    item_bytes,
     load_of,
     loop,
     temporaries,
@@ -132,7 +131,7 @@ class Step(ABC):
     def _widen(self, source: str, target: str, tensor: Tensor) -> None:
         with temporaries(self.asm, 1) as (value,):
             for _ in unrolled(self.asm, tensor.shape[-1], self.style.unroll(4)):
-                self.asm(f"{load_of(tensor)} {value}, [{source}], #{item_bytes(tensor)}")
+                self.asm(f"{load_of(tensor)} {value}, [{source}], #{tensor.itemsize}")
                 self.asm.advance(value, -tensor.zero_point)
                 self.asm(f"strh {value}, [{target}], #2")
 

@@ -15,7 +15,6 @@ from mcu_core.ir import Rescale, Rescaling, Weighted
 from mcu_core.ir.analysis.bounds import Requantization, folded_bias
 from mcu_core.ir.analysis.line_fit import MAX_SHIFT, Lines, fit_lines
 from mcu_cortex_m.kernels.assembly import Assembly
-from mcu_cortex_m.kernels.thumb.emit import item_bytes
 
 _PACKED_LIMIT = 1 << 23
 # Leaves room to scale a line by 256.
@@ -30,7 +29,7 @@ class Requantizer(ABC):
 
     def __init__(self, exact: Requantization, bias: Array, start: Array, dsp: bool) -> None:
         self.exact, self.dsp = exact, dsp
-        self.bits = 8 * item_bytes(exact.op.output)
+        self.bits = 8 * exact.op.output.itemsize
         self.start = np.resize(start, exact.channels).astype(np.int64)
         self.bounds = np.stack([exact.low, exact.high]) - bias + self.start
 

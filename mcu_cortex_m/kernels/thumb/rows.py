@@ -10,7 +10,6 @@ from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb.emit import (
     Cursor,
     Style,
-    item_bytes,
     load_of,
     loop,
     pointers_of,
@@ -27,7 +26,7 @@ class Rows:
         self.asm = Assembly(*pointers_of(op), f"const {table.dtype.name}_t *table")
         self.input, self.output = (Cursor(self.asm, x) for x in self.asm.arguments[:2])
         self.table, self.length = self.asm.arguments[2], op.input.shape[-1]
-        self.steps = {self.input: item_bytes(op.input), self.output: item_bytes(op.output)}
+        self.steps = {self.input: op.input.itemsize, self.output: op.output.itemsize}
 
     def each_row(self) -> Iterator[None]:
         with loop(self.asm, self.op.input.size // self.length, *self.steps, spill=True):

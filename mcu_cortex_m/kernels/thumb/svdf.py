@@ -14,7 +14,6 @@ from mcu_cortex_m.kernels.thumb.emit import (
     Style,
     as_words,
     for_each,
-    item_bytes,
     load_of,
     loop,
     store_of,
@@ -62,7 +61,7 @@ def svdf(op: Svdf, style: Style) -> Kernel:
 def _remember(op: Svdf, style: Style) -> tuple[Function, Array]:
     """Moves each filter's values down by one as it weighs them. Also returns its constants."""
     state, units = op.inputs[1], op.output.shape[1]
-    item, (_, filters, length), kind = item_bytes(state), state.shape, state.dtype
+    item, (_, filters, length), kind = state.itemsize, state.shape, state.dtype
     by_unit = op.time_weights.reshape(units, -1).astype(np.int64)
     bias = op.bias - state.zero_point * by_unit.sum(axis=1)
     reach = int(
@@ -119,6 +118,6 @@ def _remember(op: Svdf, style: Style) -> tuple[Function, Array]:
             for register, value in zip(words, values, strict=True):
                 asm.constant(register, int(value))
             requantizer.emit(asm, total, words, spare)
-        asm(f"{store_of(op.output)} {total}, [{output}], #{item_bytes(op.output)}")
+        asm(f"{store_of(op.output)} {total}, [{output}], #{op.output.itemsize}")
     summary = f"The memory of an SVDF, {filters} filters of {length} values."
     return style.finish(asm, op.kind, summary), constants.ravel()

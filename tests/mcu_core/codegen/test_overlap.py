@@ -1,7 +1,8 @@
 import pytest
 
-from mcu_core.ir import Tensor, Window
-from mcu_core.ir.analysis.overlap import elementwise_lead, lead, row_lead, window_lead
+from mcu_core.ir import MaxPool, Tensor, Window
+from mcu_core.ir.analysis.geometry import Geometry, window_lead
+from mcu_core.ir.analysis.overlap import elementwise_lead, lead, row_lead
 
 
 def test_a_step_must_spare_what_any_later_step_reads():
@@ -25,11 +26,16 @@ def test_row_leads(sizes, options, expected):
 
 
 def test_window_leads():
-    image, same = Tensor("x", (1, 6, 5, 4)), Window((3, 3), padding=(1, 1, 1, 1))
-    assert window_lead(image, image, same) == (5 + 2) * 4
-    assert window_lead(image, image, same, tile=5) == 2 * 5 * 4
-    assert window_lead(image, image, Window((1, 1)), tile=8, across_rows=True) == 8 * 4
-    assert window_lead(image, Tensor("y", (1, 3, 2, 4)), Window((2, 2), (2, 2))) == 4
+    def pool(window, dtype="int8"):
+        x, y = (Tensor("", (1, *size, 4), dtype) for size in ((6, 5), window.output_size(6, 5)))
+        return MaxPool(name="op", inputs=(x,), outputs=(y,), window=window)
+
+    same = Window((3, 3), padding=(1, 1, 1, 1))
+    assert window_lead(pool(same)) == (5 + 2) * 4
+    assert window_lead(pool(same, "int16")) == (5 + 2) * 8
+    assert window_lead(pool(Window((2, 2), (2, 2)))) == 4
+    assert Geometry.of(pool(same)).lead(5) == 2 * 5 * 4
+    assert Geometry.of(pool(Window((1, 1)))).lead(8, across_rows=True) == 8 * 4
 
 
 def test_only_a_wider_type_needs_a_lead():

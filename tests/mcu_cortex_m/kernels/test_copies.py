@@ -8,7 +8,7 @@ import pytest
 from mcu_core import ir
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.compiler.pipeline import build_graph
-from mcu_core.testing.kernels import check_graph
+from mcu_core.testing.kernels import PortableKernels, check_graph, check_kernels
 from tests.mcu_core.codegen.graphs import random_graph
 
 CORES = ["cortex-m55", "cortex-m4"]
@@ -43,3 +43,14 @@ def test_states_of_every_awkward_size_are_stored(target, tuned, qemu):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_graphs(target, seed, qemu):
     check_graph(random_graph(seed), target)
+
+
+@pytest.mark.parametrize("target", CORES)
+def test_a_pad_fills_with_every_byte_of_its_value(target, qemu):
+    ops = []
+    for dtype, value in (("uint8", 201), ("int8", -3), ("int16", -259), ("int32", -(2**24) - 258)):
+        x, y = ir.Tensor("x", (2, 3), dtype), ir.Tensor("y", (4, 15), dtype)
+        widths = {"before": (1, 1), "after": (1, 11)}
+        ops.append(ir.Pad(name="op", inputs=(x,), outputs=(y,), value=value, **widths))
+    assert check_kernels(ops, target).checked == len(ops)
+    assert check_kernels(ops, target, PortableKernels()).checked == len(ops)
