@@ -9,6 +9,7 @@ from mcu_core.base.origin import read_origin
 from mcu_core.frontend.checking import agree
 from mcu_core.frontend.exporting import describe
 from mcu_core.fx.builder import arguments_of, is_float, name_of
+from mcu_core.fx.structure import variable_inputs
 from mcu_core.quantizer.samples import calls_of
 from mcu_core.stages.programs import FloatProgram, TorchProgram
 
@@ -23,15 +24,27 @@ def _results(program: TorchProgram, samples: Calibration) -> list[Array]:
 def check_decomposed(program: FloatProgram, decomposed: FloatProgram, samples: Calibration) -> None:
     """Stops if decomposition changed a result."""
     results = [_results(each, samples[:_CHECKED_SAMPLES]) for each in (program, decomposed)]
+    has_ties = any(map(_rounds_a_quotient, program.module.graph.nodes))
     outputs = zip(program.signature.outputs, *results, strict=False)
     for index, (spec, wanted, rewritten) in enumerate(outputs):
-        if not np.isfinite(wanted).all() or not agree(rewritten, wanted):
+        is_close = np.isfinite(rewritten).all() if has_ties else agree(rewritten, wanted)
+        if not np.isfinite(wanted).all() or not is_close:
             blame = _first_to_overflow(program, samples[:_CHECKED_SAMPLES], index)
             raise ModelError(
                 f"The output '{spec.name}' cannot be computed in integers: it depends on "
                 f"infinite, undefined or extreme values.{blame} Mask values only before a softmax, "
                 "and keep divisors and the arguments of logarithms away from zero."
             )
+
+
+def _rounds_a_quotient(node: Node) -> bool:
+    """Where one float tensor is a multiple of the other, the last bit decides a whole step.
+
+    The accuracy check of the finished build says if that matters.
+    """
+    name = name_of(node)
+    is_rounded = name == "floor_divide" or (name == "div" and any(arguments_of(node)[2:]))
+    return is_rounded and is_float(node) and len(variable_inputs(node)) > 1
 
 
 def _first_to_overflow(program: FloatProgram, samples: Calibration, output: int) -> str:

@@ -173,11 +173,12 @@ def main():
     parser.add_argument("--only", action="append", help="part of a name")
     parser.add_argument("--save", type=Path, help="add a JSON line a result, and resume from them")
     parser.add_argument("--every", type=int, default=1, help="run one model in so many")
+    parser.add_argument("--first", type=int, default=0, help="skip so many models first")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     counts = {name: Counter() for name in arguments.target or ("cortex-m55", "ethos-u55-128")}
     settled = settled_results(arguments.save)
-    models = itertools.islice(suite_models(arguments.only), 0, None, arguments.every)
+    models = itertools.islice(suite_models(arguments.only), arguments.first, None, arguments.every)
     for name, model, inputs in models:
         for target, count in counts.items():
             if (name, target) in settled:

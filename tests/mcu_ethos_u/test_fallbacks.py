@@ -208,3 +208,13 @@ def test_a_recurrent_layer_too_long_to_unroll_is_a_loop_in_both_artifacts(qemu):
     assert (fallback.operator, fallback.reason) == ("lstm", "it has more steps than unroll_steps=8")
     assert [artifact.kind for artifact in compiled.artifacts][:2] == ["pte", "c"]
     assert_same_bytes(compiled.build, draw([(9, 1, 4)], 2, 1))
+
+
+def test_a_rounded_quotient_of_floats_compiles_even_where_it_is_whole():
+    def multiples(rng):
+        return 0.9 * torch.randint(-100, 100, (4, 8), generator=rng)
+
+    model = Model(lambda m, x, y: (x // y, torch.div(x, y, rounding_mode="trunc")))
+    compiled = pipeline(model, multiples, lambda rng: torch.full((4, 8), 1.8))
+    assert not compiled.build.fallbacks
+    assert worst_error(compiled, "npu") < 0.03

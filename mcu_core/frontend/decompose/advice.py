@@ -19,7 +19,7 @@ _ADVICE = {
     ),
     "prod cumprod": "For positive values, use x.log().sum(dim).exp(), or cumsum in place of sum.",
     "pow float_power": "For a positive base, write a ** b as (b * a.log()).exp().",
-    "remainder fmod floor_divide": "Write a % b as a - (a / b).floor() * b.",
+    "remainder fmod": "Write a % b as a - (a / b).floor() * b.",
     "cummax cummin": "Pad the start of the axis, and use a max pool as long as the axis.",
     "scatter_add scatter_reduce scatter index_add index_put index_reduce bincount histc": (
         "To add at many indices, multiply by a one-hot matrix: F.one_hot(i, n).float().T @ values."

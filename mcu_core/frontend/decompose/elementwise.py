@@ -184,6 +184,11 @@ def _div(b: Decomposer, left: Any, right: Any, rounding: str | None = None) -> A
     return b.call(getattr(aten, rounding).default, quotient) if rounding else quotient
 
 
+@_on_tensors.on("floor_divide")
+def _floor_divide(b: Decomposer, left: Any, right: Any) -> Any:
+    return _div(b, left, right, "floor")
+
+
 @_on_tensors.on("minimum fmin clamp_max")
 def _minimum(b: Decomposer, left: Any, right: Any) -> Any:
     return b.keep(aten.minimum.default, left, right)
