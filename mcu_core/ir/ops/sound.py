@@ -93,7 +93,7 @@ class Stft(ForwardTransform, Rescaling):
     def check(self) -> None:
         self.require_framing()
         self.require_output_shape((*self.frames_shape, self.bins, 2))
-        self.require(not self.rescale.per_channel, "it must have one multiplier")
+        self.require(not self.rescale.per_channel, "a rescale must have one entry")
         self.require_finish(LARGEST_BIN)
 
     def compute(self, *inputs: Array) -> Array:
