@@ -116,14 +116,14 @@ class Probe:
         self.row.kernel_mismatches = (self.row.kernel_mismatches or 0) + wrong
         return wrong
 
-    def finish(self, marks: Thresholds) -> LayerRow:
+    def finish(self, thresholds: Thresholds) -> LayerRow:
         row = self.row
         if self._saturated:
             row.overflow = float(np.mean(self._saturated))
         if self._accumulated.samples:
             row.metrics = self._accumulated.metrics()
             row.reason = row.reason or row.metrics.get("reason", "")
-            row.missed_marks = marks.missed(row.metrics)
+            row.missed_marks = thresholds.missed(row.metrics)
         elif not row.reason:
             row.reason = NO_FLOAT_VALUE
         if self._isolated.samples:

@@ -49,7 +49,7 @@ def debug_build(
         )
     others = simulator_options_of(build, simulator)
     shares, simulator_options = share_options({"marks": Thresholds}, options, others)
-    marks = parse_options(Thresholds, shares["marks"], "debug")
+    thresholds = parse_options(Thresholds, shares["marks"], "debug")
     name = build.choose_simulator(simulator, simulator_options)
     inputs = [x.inputs for x in itertools.islice(Dataset.open(data, build.inputs), samples)]
     with upstream_logs_hidden():
@@ -58,7 +58,7 @@ def debug_build(
             target = stack.enter_context(build.runner(name, simulator_options))
             oracle = comparison.oracle and stack.enter_context(build.runner(comparison.oracle))
             comparison.run(inputs, target, oracle or None)
-        return comparison.result(marks, inputs, simulator_options)
+        return comparison.result(thresholds, inputs, simulator_options)
 
 
 def _traces(
@@ -131,16 +131,18 @@ class _Comparison:
 
     def result(
         self,
-        marks: Thresholds,
+        thresholds: Thresholds,
         inputs: Sequence[Sequence[Array]],
         simulator_options: dict[str, Any],
     ) -> DebugResult:
         build, integer = self._build, self._integer
-        ends = [probe.finish(marks) for probe in self._ends]
+        ends = [probe.finish(thresholds) for probe in self._ends]
         probes = integer.probes if integer else self._quantized.probes + self._partitions.probes
-        rows = [probe.finish(marks) for probe in probes]
+        rows = [probe.finish(thresholds) for probe in probes]
         outputs = {error.spec.name: error.figures() for error in self._errors}
-        failures = [f"{name}: {miss}" for name in outputs for miss in marks.missed(outputs[name])]
+        failures = [
+            f"{name}: {miss}" for name in outputs for miss in thresholds.missed(outputs[name])
+        ]
         failures += [
             f"{end.name}: {self._simulator} and {self.oracle} give different values"
             for end in ends
