@@ -6,7 +6,7 @@ BENCH := $(BIN)/python -m tests.benchmarks
 
 .PHONY: help setup tools test-tools demo lint format test test-all conformance conformance-all \
 	executorch-suite bench bench-real bench-layers bench-ethos-u bench-npu bench-compile bench-memory \
-	bench-cycles bench-streaming bench-portable
+	bench-cycles bench-streaming bench-portable bench-compile-files
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -81,6 +81,9 @@ bench-npu: setup ## The npu simulator's speed beside the TOSA reference model's
 
 bench-compile: setup ## Compile time and memory
 	$(BENCH).compile_time
+
+bench-compile-files: setup ## Compile time of MLPerf Tiny's integer files (FILES=folder of .tflite)
+	$(BENCH).compile_files $(if $(FILES),--files "$(FILES)")
 
 bench-memory: setup ## Memory of run, compare and evaluate as the data grows
 	$(BENCH).data_memory
