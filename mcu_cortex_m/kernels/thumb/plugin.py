@@ -26,8 +26,10 @@ class Thumb2Kernels(KernelLibrary):
 
     def select(self, op: Op, context: KernelContext) -> Kernel | None:
         from mcu_cortex_m.kernels.thumb.selection import select
+        from mcu_cortex_m.kernels.thumb.sound import transform
 
-        return select(op, self._style(context), context)
+        style = self._style(context)
+        return transform(op, style, context) or select(op, style)
 
     def copy(self, nbytes: int, context: KernelContext) -> Kernel | None:
         from mcu_cortex_m.kernels.thumb.movement import copy_kernel

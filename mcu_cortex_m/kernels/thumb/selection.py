@@ -4,13 +4,11 @@ from dataclasses import replace
 
 from mcu_core import ir
 from mcu_core.ir.ops.ring import RingOp
-from mcu_core.ir.ops.sound import Spectrogram, Stft
 from mcu_core.ir.ops.tflite_weighted import SequenceLstm, Svdf
 from mcu_core.ir.ops.wide import WideMatmul, WidePool, WideWeighted
 from mcu_core.ir.ops.wide_softmax import WideSoftmax
-from mcu_core.stages.kernels import Kernel, KernelContext
-from mcu_cortex_m.kernels import sound
-from mcu_cortex_m.kernels.thumb import fft, movement, powers
+from mcu_core.stages.kernels import Kernel
+from mcu_cortex_m.kernels.thumb import movement
 from mcu_cortex_m.kernels.thumb.convolution import convolution, transposed_convolution
 from mcu_cortex_m.kernels.thumb.depthwise import depthwise
 from mcu_cortex_m.kernels.thumb.elementwise import Extremum, combiner_for
@@ -30,7 +28,7 @@ from mcu_cortex_m.kernels.thumb.wide import twin_of
 _WORTH_A_SEARCH = 4096
 
 
-def select(op: ir.Op, style: Style, context: KernelContext) -> Kernel | None:
+def select(op: ir.Op, style: Style) -> Kernel | None:
     if not all(tensor.size for tensor in (*op.inputs, *op.outputs)):
         return None
     if style.dual_issue and op.macs >= _WORTH_A_SEARCH:
@@ -39,8 +37,6 @@ def select(op: ir.Op, style: Style, context: KernelContext) -> Kernel | None:
         return recurrent(op, style)
     if isinstance(op, SequenceLstm):
         return sequence_lstm(op, style)
-    if isinstance(op, Stft | Spectrogram) and style.dsp:
-        return sound.transform(op, sound.Steps("dsp", context, style.ordered), fft, powers)
     if isinstance(op, WideWeighted):
         return _for_layer(twin_of(op), replace(style, wide=True)) if style.dsp else None
     types = {tensor.dtype for tensor in (*op.inputs, *op.outputs)}
