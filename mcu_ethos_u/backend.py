@@ -59,11 +59,13 @@ class EthosUBackend(IntegerBackend):
         from mcu_ethos_u.foreign.wrapping import with_float_calls
 
         program = replace(program, keeps_layers=True)
-        try:
-            return super().quantize(program, calibration, context)
-        except UnsupportedOperatorsError as error:
-            program = with_float_calls(error.program, error.nodes)
-        return super().quantize(program, calibration, context)
+        while True:
+            try:
+                return super().quantize(program, calibration, context)
+            except UnsupportedOperatorsError as error:
+                if (wrapped := with_float_calls(error.program, error.nodes)) is None:
+                    raise
+                program = wrapped
 
     def serialize(self, lowered: Graph, context: Context) -> Sequence[Artifact]:
         from mcu_ethos_u.serialize import serialize

@@ -20,7 +20,6 @@ class FloatCall(ir.Op):
 
     def check(self) -> None:
         self.require_tensors(max(len(self.inputs), 1))
-        self.require_type(self.outputs, "int8", "int16")
 
     def compute(self, *inputs: Array) -> Array:
         import torch
@@ -32,18 +31,21 @@ class FloatCall(ir.Op):
             real = dequantize(x, tensor.scale, tensor.zero_point) if dtype == "float32" else x
             values.append(torch.from_numpy(np.array(real, dtype).reshape(shape)))
         result = recipe.run(values).numpy()
+        if result.dtype.kind != "f":
+            return np.asarray(result, np.int64)
         return quantize(result, self.output.scale, self.output.zero_point, self.output.dtype)
 
 
 def _lower(call: Any) -> Any:
+    from mcu_core.fx.builder import dtype_of, is_float
+    from mcu_core.lowering.chains import integer_grid
     from mcu_core.lowering.views import View
 
     nodes, operator, recipe = call.args
     views = map(call.view, nodes)
     inputs = [call.out.arrange(view, range(len(view.shape))) for view in views]
-    result = call.out.emit(
-        FloatCall, inputs, call.shape, call.grid, operator=operator, recipe=recipe
-    )
+    grid = call.grid if is_float(call.node) else integer_grid(dtype_of(call.node))
+    result = call.out.emit(FloatCall, inputs, call.shape, grid, operator=operator, recipe=recipe)
     return View.of(result, call.shape)
 
 

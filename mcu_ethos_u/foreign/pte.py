@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mcu_core.codegen.pte.builder import Dtype, OptionalTensors, Value
+from mcu_core.codegen.pte.builder import Dtype, KernelCall, OptionalTensors, Value
 from mcu_core.codegen.pte.writer import QUANTIZED, PteWriter
 from mcu_ethos_u.foreign import upstream
 from mcu_ethos_u.foreign.op import FloatCall
@@ -17,12 +17,19 @@ def emit_float_call(writer: PteWriter, op: FloatCall, inputs: Sequence[Value], o
             values.append(writer.dequantize(x.reshape(shape), tensor.scale, tensor.zero_point))
         else:
             values.append(builder.cast(x.reshape(shape), builder.temporary(shape, dtype)))
-    for name, arguments, (shape, dtype) in recipe.steps:
+    for name, arguments, types in recipe.steps:
         given = decoded(arguments, values, builder.constant, Dtype)
         items = map(_argument, given, upstream.takes_optional_tensors(name))
+        results = tuple(builder.temporary(*each) for each in types)
+        returned = results if len(results) > 1 else results[0]
         kernel = str(upstream.out_variant(name))
-        values.append(builder.call(kernel, *items, out=builder.temporary(shape, dtype)))
-    writer.quantize(values[-1], op.output.scale, op.output.zero_point, out)
+        builder.instructions.append(KernelCall(kernel, (*items, *results, returned)))
+        values += results
+    result = values[recipe.result]
+    if result.dtype == "float32":
+        writer.quantize(result, op.output.scale, op.output.zero_point, out)
+    else:
+        builder.cast(result, out.reshape(result.shape))
 
 
 def _argument(item: Any, takes_optional_tensors: bool) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mcu_core.base.arrays import Array
 from mcu_core.base.errors import BuildError, DataError
+from mcu_core.fx.upstream import tree_leaves
 from mcu_ethos_u.foreign import upstream
 
 TORCH_OPERATOR = "mcuflow::float_call"
@@ -22,13 +23,15 @@ Type = tuple[list[int], str]  # a tensor's shape and dtype
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each step is an operator, all its arguments, and the type of its result.
+    """Each step is an operator, all its arguments, and the types of its results.
 
-    In the arguments, {"value": n} is an input or, counting on, the result of a step.
+    In the arguments, {"value": n} is an input or, counting on, a result of a step. `result` counts
+    in the same way.
     """
 
     inputs: list[Type]
-    steps: list[tuple[str, list[Any], Type]]
+    steps: list[tuple[str, list[Any], list[Type]]]
+    result: int
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -45,10 +48,10 @@ class Recipe:
                 raise BuildError(f"{name} is no kernel of ExecuTorch. Compile the model again.")
             given = decoded(arguments, values, torch.from_numpy, lambda x: getattr(torch, x))
             try:
-                values.append(upstream.call(name, given))
+                values += tree_leaves(upstream.call(name, given))
             except IndexError as error:
                 raise DataError(f"{name} got an index that is out of range.") from error
-        return values[-1].contiguous()
+        return values[self.result].contiguous()
 
 
 def encoded_array(tensor: Tensor) -> dict[str, Any]:
@@ -74,8 +77,8 @@ def decoded(
 
 _LIBRARY = torch.library.Library("mcuflow", "FRAGMENT")
 _LIBRARY.define("float_call(Tensor[] inputs, str operator, str recipe) -> Tensor")
-_LIBRARY.impl(
-    "float_call",
-    lambda inputs, operator, recipe: Recipe.from_text(recipe).run(inputs),
-    "CompositeImplicitAutograd",
-)
+# As a composite operator it would go through vmap, which prints warnings for rare operators.
+for _key in ("CPU", "Autograd"):
+    _LIBRARY.impl(
+        "float_call", lambda inputs, _, recipe: Recipe.from_text(recipe).run(inputs), _key
+    )

@@ -1,12 +1,16 @@
 """Every private name of torch and ExecuTorch that this backend uses."""
 
 import importlib.resources
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 import yaml
+from torch import Tensor
+from torch._decomp import core_aten_decompositions
+from torch.fx import Graph
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 @cache
@@ -15,6 +19,16 @@ def _portable_kernels() -> frozenset[str]:
     return frozenset(
         entry["op"] for entry in yaml.safe_load(listing.read_text("utf-8")) if "op" in entry
     )
+
+
+def trace_for_kernels(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Graph:
+    """An operator that has no portable kernel is broken down, where torch knows how."""
+    known = core_aten_decompositions().items()
+    table = {op: parts for op, parts in known if out_variant(name_of(op)) is None}
+    for _ in range(2):  # the parts may work in place, which the second round undoes
+        function = traced = make_fx(torch.func.functionalize(function), table)(*tensors)
+    graph: Graph = traced.graph
+    return graph
 
 
 def name_of(operator: Any) -> str:
@@ -30,15 +44,15 @@ def _operator(name: str) -> Any:
 
 @cache
 def out_variant(name: str) -> str | None:
-    """The portable kernel that takes the same arguments, and then one tensor for the result."""
+    """The portable kernel that takes the same arguments, and then a tensor for each result."""
     operator = _operator(name)
     if operator is None or operator._schema.is_mutable:
         return None
     wanted = [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
     for kernel in sorted(_portable_kernels()):
         if kernel.partition(".")[0] == name.partition(".")[0] and (found := _operator(kernel)):
-            *given, last = found._schema.arguments
-            if last.is_out and [(x.name, str(x.type)) for x in given] == wanted:
+            given = [(x.name, str(x.type)) for x in found._schema.arguments if not x.is_out]
+            if given == wanted and len(found._schema.arguments) > len(given):
                 return f"aten::{kernel}"
     return None
 

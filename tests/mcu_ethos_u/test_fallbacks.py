@@ -62,6 +62,26 @@ def test_an_operator_that_only_executorch_has_leaves_out_the_c_bundle(
         build.runner("qemu")
 
 
+@pytest.mark.filterwarnings("ignore:This build has a .pte file but no C bundle")
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+        lambda m, x: x.isclose(x.flip(2), atol=20.5),
+        lambda m, x: F.prelu(x, x[0, :, 0, 0] / 64),
+    ],
+    ids=["one_of_two_results", "mask", "broken_down"],
+)
+def test_executorchs_kernels_also_serve_rarer_forms(body):
+    def distinct(rng):
+        """Whole numbers are stored exactly, so that quantization adds no ties."""
+        return torch.randperm(72, generator=rng).view(1, 2, 6, 6) - 30.0
+
+    compiled = pipeline(Model(body), distinct)
+    assert worst_error(compiled, "npu") < 0.02
+    assert_same_bytes(compiled.build, draw([distinct], 2, 2), ("npu",))
+
+
 def test_operators_that_nothing_can_run_are_listed():
     with pytest.raises(mcu.McuError, match=r"det.* at "):
         _ = pipeline(Model(lambda m, x: torch.linalg.det(x)), (3, 3)).build
