@@ -29,6 +29,7 @@ _FLOAT_CASES = {
     "GRU": ("operator.gru*", "network.gru_cell_explicit_state"),
     "FFT": ("operator.*stft", "operator.*rfft", "operator.log_mel", "operator.mfcc"),
     "sum of squares": ("operator.magnitude*", "operator.frame_energy"),
+    "add for int16": ("control.nms*",),
     "atan2": ("operator.phase",),
 }
 

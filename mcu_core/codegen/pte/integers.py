@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from mcu_core import ir
+from mcu_core.base.arrays import Array
 from mcu_core.codegen.pte.builder import Builder, Value
 from mcu_core.ir.ops import wide
+from mcu_core.ir.ops.wide_softmax import EXP_TABLE, RECIPROCAL_TABLE, WideSoftmax
 
 
 def centred(builder: Builder, op: ir.Op, inputs: Sequence[Value]) -> list[Value]:
@@ -83,6 +85,47 @@ def _matmul(builder: Builder, op: ir.Rescaling, inputs: Sequence[Value], out: Va
     finish(builder, op, builder.call("aten::bmm.out", left, turned, out=total), out)
 
 
+def _fine_lookup(builder: Builder, table: Array, x: Value) -> Value:
+    """`wide_softmax.fine_lookup` of the values saturated to int16. It overwrites `x`."""
+    builder.call("aten::clamp.out", x, -32768, 32767, out=x)
+    index = builder.binary("bitwise_right_shift", x, 7)
+    builder.binary("add", index, 256, out=index)
+    entries = table.astype(np.int64)
+    base, slope = (_entries(builder, values, index) for values in (entries, np.diff(entries)))
+    builder.binary("mul", builder.binary("bitwise_and", x, 127, out=x), slope, out=x)
+    return builder.binary("add", shifted_half_up(builder, x, 7), base, out=x)
+
+
+def _entries(builder: Builder, table: Array, index: Value) -> Value:
+    return builder.take(builder.constant(table, "int64"), 0, index).reshape(index.shape)
+
+
+def _row_sums(builder: Builder, x: Value) -> Value:
+    total = builder.temporary((x.shape[0], 1), "int64")
+    return builder.call("aten::sum.IntList_out", x, (1,), True, None, out=total)
+
+
+def _wide_softmax(builder: Builder, op: WideSoftmax, inputs: Sequence[Value], out: Value) -> None:
+    rows = inputs[0].reshape((out.size // out.shape[-1], out.shape[-1]))
+    x = builder.cast(rows, builder.temporary(rows.shape, "int64"))
+    largest = builder.temporary((x.shape[0], 1), "int64")
+    builder.binary("sub", x, builder.call("aten::amax.out", x, (1,), True, out=largest), out=x)
+    rescaled(builder, x, ir.Rescale(np.array([op.multiplier]), np.array([op.shift])))
+    powers = _fine_lookup(builder, EXP_TABLE, builder.binary("add", x, 32767, out=x))
+    total = _row_sums(builder, powers)
+    # A number has as many bits as there are shifts that leave something of it.
+    shifts = np.arange(32)
+    left_over = builder.binary("bitwise_right_shift", total, shifts)
+    bits = _row_sums(builder, builder.binary("minimum", left_over, 1, out=left_over))
+    builder.binary("mul", total, _entries(builder, 1 << (31 - shifts), bits), out=total)
+    mantissa = builder.binary("sub", shifted_half_up(builder, total, 14), 3 * 2**15, out=total)
+    builder.binary("mul", powers, _fine_lookup(builder, RECIPROCAL_TABLE, mantissa), out=powers)
+    builder.binary("add", powers, _entries(builder, (1 << shifts) >> 2, bits), out=powers)
+    builder.binary("bitwise_right_shift", powers, builder.binary("sub", bits, 1), out=powers)
+    builder.call("aten::clamp.out", powers, 0, 32767, out=powers)
+    builder.cast(powers, out.reshape(powers.shape))
+
+
 EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], None]] = {
     ir.Add: _add,
     ir.Mul: _mul,
@@ -90,4 +133,5 @@ EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], Non
     ir.ReduceSum: _reduce_sum,
     ir.Matmul: _matmul,
     wide.WideMatmul: _matmul,
+    WideSoftmax: _wide_softmax,
 }

@@ -11,6 +11,7 @@ from mcu_core.base.arrays import Array
 from mcu_core.codegen.plan.aliasing import part_offsets
 from mcu_core.codegen.pte import control
 from mcu_core.codegen.pte.builder import Builder, Value
+from mcu_core.ir.ops.wide import WideMaxPool
 
 
 def _lookup(builder: Builder, op: ir.Lookup, inputs: Sequence[Value], out: Value) -> None:
@@ -93,6 +94,22 @@ def _reduce_max(builder: Builder, op: ir.ReduceMax, inputs: Sequence[Value], out
     builder.call("aten::amax.out", source, (1,), False, out=out.reshape(source.shape[::2]))
 
 
+def _max_pool(builder: Builder, op: WideMaxPool, inputs: Sequence[Value], out: Value) -> None:
+    """Down the columns, then along the rows. A tap in the padding repeats one that is not."""
+    image, window = inputs[0], op.window
+    for axis in (0, 1):
+        starts = np.arange(out.shape[1 + axis]) * window.stride[axis] - window.padding[2 * axis]
+        taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+        inside = (taps >= 0) & (taps < image.shape[1 + axis])
+        taps = np.where(inside, taps, np.where(inside, taps, 0).max(1, keepdims=True))
+        best, *others = (builder.constant(indices, "int32") for indices in taps.T)
+        best = builder.take(image, 1 + axis, best)
+        for indices in others:
+            builder.binary("maximum", best, builder.take(image, 1 + axis, indices), out=best)
+        image = best
+    builder.call("aten::clamp.out", image, *op.clamp, out=out)
+
+
 def _argmax(builder: Builder, op: ir.Argmax, inputs: Sequence[Value], out: Value) -> None:
     wide = builder.temporary(inputs[0].shape[::2], "int64")
     builder.call("aten::argmax.out", inputs[0], 1, False, out=wide)
@@ -109,6 +126,7 @@ EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], Non
     ir.Concat: _concat,
     ir.Gather: _gather,
     ir.ReduceMax: _reduce_max,
+    WideMaxPool: _max_pool,
     ir.Argmax: _argmax,
     **control.EMITTERS,
 }

@@ -12,8 +12,10 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.arrays import Array
 from mcu_core.codegen.pte.builder import Builder, KernelCall, Value
+from mcu_core.ir.ops import wide
 from mcu_cortex_m.cmsis_nn.pte import sound
 from mcu_cortex_m.cmsis_nn.pte.conversion import dequantize, store
+from mcu_cortex_m.cmsis_nn.pte.wide import SUMS
 
 
 def _centred(builder: Builder, op: ir.Op, inputs: Sequence[Value], *scales: float) -> list[Value]:
@@ -58,6 +60,17 @@ def _reduce_sum(builder: Builder, op: ir.ReduceSum, inputs: Sequence[Value], out
     total = builder.temporary(x.shape[::2])
     builder.call("aten::sum.IntList_out", x, (1,), False, None, out=total)
     _finish(builder, op, total, out)
+
+
+def _wide_sum(
+    builder: Builder, op: wide.WideRescaling, inputs: Sequence[Value], out: Value
+) -> None:
+    total = SUMS[type(op)](builder, op, *_centred(builder, op, inputs))
+    if isinstance(op, wide.WideWeighted):
+        builder.binary("add", total, op.bias, out=total)
+    factor = np.ldexp(wide.reduced_multiplier(op.rescale), op.rescale.shift - 15)
+    builder.binary("mul", total, factor, out=total)
+    store(builder, total, op.output.zero_point, op.clamp, out)
 
 
 def _weighted_taps(builder: Builder, image: Value, axis: int, taps: Array, weights: Array) -> Value:
@@ -133,5 +146,7 @@ EMITTERS: dict[type[ir.Op], Callable[[Builder, Any, Sequence[Value], Value], Non
     ir.Softmax: _softmax,
     ir.LogSoftmax: _log_softmax,
     ir.LayerNorm: _layer_norm,
+    wide.WideAvgPool: _average_pool,
+    **dict.fromkeys(SUMS, _wide_sum),
     **sound.EMITTERS,
 }

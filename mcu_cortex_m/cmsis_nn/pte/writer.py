@@ -14,6 +14,7 @@ from mcu_core.codegen.pte.file import program_bytes
 from mcu_core.codegen.pte.rings import emit_ring
 from mcu_core.codegen.pte.writer import PteWriter, with_float_boundary
 from mcu_core.ir.ops.ring import RingOp
+from mcu_core.ir.ops.wide_softmax import WideSoftmax
 from mcu_core.model.artifacts import Artifact, Fallback
 from mcu_cortex_m.cmsis_nn.binding import bind
 from mcu_cortex_m.cmsis_nn.calls import InstructionSet
@@ -61,6 +62,8 @@ def _why_float(op: ir.Op) -> str:
         return fault
     if isinstance(op, ir.AvgPool):
         return "cortex_m's average pool takes neither uneven padding nor dilation"
+    if op.kind.startswith("wide_"):
+        return f"ExecuTorch has no integer {op.kind.removeprefix('wide_')} for int16"
     if isinstance(op, ir.Add | ir.Mul | ir.Requantize | ir.Prelu | ir.ReduceSum | ir.Matmul):
         wide = [t.dtype for t in (*op.inputs, *op.outputs) if t.dtype != "int8"]
         lacking = f"for {wide[0]}" if wide else "with these multipliers"
@@ -96,8 +99,9 @@ class _Writer(PteWriter):
             emit_ring(builder, op, inputs, outputs)
             return
         # A stream's subtotals are such sums, and must give the windowed build's bytes.
-        if isinstance(op, ir.ReduceSum) and "int16" in (op.input.dtype, op.output.dtype):
-            integers.EMITTERS[ir.ReduceSum](builder, op, inputs, out)
+        # A softmax in float would be far from the reference's tables on long rows.
+        if isinstance(op, ir.ReduceSum | WideSoftmax) and "int16" in (op.input.dtype, out.dtype):
+            integers.EMITTERS[type(op)](builder, op, inputs, out)
             return
         if isinstance(op, ir.Recurrent):
             emit_recurrent(builder, op, inputs, outputs)
@@ -107,6 +111,6 @@ class _Writer(PteWriter):
             where = f" ({op.origin.line})" if op.origin.line else ""
             raise ModelError(
                 f"The layer '{op.name}'{where} cannot go into a .pte file: {_why_float(op)}. "
-                "Make it smaller, or use the cortex-m backend."
+                "Use the C, or the cortex-m backend."
             )
         self.fallbacks.append(Fallback("pte", op.kind, _why_float(op), op.origin.line))

@@ -14,6 +14,13 @@ from tests.support.cmsis_nn import EDGES, graph_of, open_pte, random_inputs, sam
 
 ALWAYS_FLOAT = {"lstm", "gru", "log_softmax", "layer_norm", "resample"}
 ALWAYS_FLOAT |= {"phase", "power", "stft", "inverse_stft", "spectrogram"}
+ALWAYS_FLOAT |= {"wide_conv2d", "wide_depthwise_conv2d", "wide_transpose_conv2d", "wide_linear"}
+ALWAYS_FLOAT |= {"wide_matmul", "wide_avg_pool"}
+# Only integer .tflite files have these, and float would change such a file's bytes.
+ONLY_IN_C = {"difference", "divide", "integer_prelu", "wide_sigmoid", "coarse_log_softmax", "svdf"}
+ONLY_IN_C |= {"fine_softmax", "l2_normalize", "sequence_lstm", "wrapping_conv2d"}
+ONLY_IN_C |= {"interleave_rows"}  # and only the C bundle's memory plan makes this one
+IN_PTE = [kind for kind in (*KINDS, *EDGES) if kind not in ONLY_IN_C]
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +66,7 @@ def first_steps(op):
     return dataclasses.replace(op, inputs=(x, *op.inputs[1:]), outputs=(y, *op.outputs[1:]))
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *EDGES])
+@pytest.mark.parametrize("kind", IN_PTE)
 def test_operators(kind):
     for seed, instruction_set in enumerate(("MVE", "DSP", "SCALAR")):
         check(kind, instruction_set, 2 if kind in ALWAYS_FLOAT else 5, seed)
@@ -67,9 +74,17 @@ def test_operators(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("instruction_set", ["MVE", "DSP", "SCALAR"])
-@pytest.mark.parametrize("kind", [*KINDS, *EDGES])
+@pytest.mark.parametrize("kind", IN_PTE)
 def test_many_operators(kind, instruction_set):
     check(kind, instruction_set, 40, seed=7)
+
+
+@pytest.mark.parametrize("kind", sorted(ONLY_IN_C))
+def test_an_operator_that_only_c_runs_is_refused_by_name(kind):
+    with pytest.raises(
+        ModelError, match=f"cannot go into a .pte file.*{kind.removeprefix('wide_')}"
+    ):
+        open_pte(graph_of(sample(kind, 1, 0)))
 
 
 def test_a_dilated_max_pool_stays_integer():
