@@ -23,7 +23,7 @@ tools:
 
 test-tools: tools
 	@sh .ci/install-tools g++ cmake clang qemu-system-misc gcc-riscv64-unknown-elf \
-		gdb-multiarch
+		gdb-multiarch llvm-19
 
 setup: tools $(READY) ## Make .venv, and install the cross compiler and QEMU where that is possible
 

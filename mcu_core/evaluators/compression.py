@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mcu_core.base.errors import McuError, unknown_name
 from mcu_core.base.options import option
+from mcu_core.codegen.bundle.packaging import LINK
 from mcu_core.stages.evaluator import Evaluation, Evaluator
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class CompressionOptions:
-    artifact: str | None = option(None, "one kind, such as tosa; by default all but the graphs")
+    artifact: str | None = option(None, "one kind, such as tosa; by default all that ship")
 
 
 def _sizes(raw: int, compressed: int) -> dict[str, Any]:
@@ -33,7 +34,8 @@ class Compression(Evaluator):
         known = {artifact.kind: artifact for artifact in build.artifacts}
         if options.artifact is not None and options.artifact not in known:
             raise McuError(unknown_name("artifact", options.artifact, known))
-        kinds = [options.artifact] if options.artifact else [k for k in known if "-graph" not in k]
+        shipped = [kind for kind in known if "-graph" not in kind and kind != LINK]
+        kinds = [options.artifact] if options.artifact else shipped
         figures: dict[str, dict[str, Any]] = {}
         for kind in kinds:
             sizes = {p: (len(d), len(zlib.compress(d, 9))) for p, d in known[kind].files.items()}

@@ -162,9 +162,9 @@ def _warns(tester: Tester, simulator: str) -> None:
             raise AssertionError("Calibration on one sample gave no warning, or none was recorded.")
 
 
-class _Sorts(nn.Module):
+class _Determinant(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x.relu().sort(-1).values
+        return torch.linalg.det(x.relu()[..., :3, :3])
 
 
 def _names_the_operator(tester: Tester, simulator: str) -> None:
@@ -172,8 +172,8 @@ def _names_the_operator(tester: Tester, simulator: str) -> None:
         told = [f"{x.operator} {x.source}" for x in tester.serialize().build.fallbacks]
     except McuError as error:
         told = [str(error)]
-    if not any("sort" in text and "faults.py" in text for text in told):
-        raise AssertionError(f"Nothing names the operator 'sort' and its line: {told}")
+    if not any("det" in text and "faults.py" in text for text in told):
+        raise AssertionError(f"Nothing names the operator 'det' and its line: {told}")
 
 
 # Linear layers built for one instruction set are silently wrong on another.
@@ -185,5 +185,4 @@ case(
 )
 # Every image gets the same class, with no warning.
 case("one_calibration_sample", conv, SHAPE, calibration_samples=1, scenario=_warns)
-# It is found only on the board, and not named.
-case("unsupported_operator", _Sorts, SHAPE, scenario=_names_the_operator)
+case("unsupported_operator", _Determinant, SHAPE, scenario=_names_the_operator)

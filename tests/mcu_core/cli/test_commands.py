@@ -121,7 +121,7 @@ def test_a_folder_of_images_calibrates(cli, tmp_path_factory):
         (lambda model, path: torch.save(model.state_dict(), path), "state dict"),
         (lambda model, path: torch.jit.script(model).save(path), "TorchScript"),
         (lambda model, path: path.write_bytes(b"\x08\x07\x12\x07pytorch"), "ONNX"),
-        (lambda model, path: path.write_bytes(b"\x1c\0\0\0TFL3"), "TFLite"),
+        (lambda model, path: path.write_bytes(b"\x1c\0\0\0TFL3"), "cut short or damaged"),
         (lambda model, path: path.write_bytes(b"PK\x03\x04"), "truncated"),
     ],
 )
@@ -208,7 +208,9 @@ def test_debug_writes_its_folder(cli):
 
 def test_list_shows_options(cli):
     assert "optimize=speed" in cli("list")
-    assert len([t for t in cli("list --json")["targets"] if "cortex-m" in t["backends"]]) == 7
+    names = {t["name"] for t in cli("list --json")["targets"] if "cortex-m" in t["backends"]}
+    assert len([name for name in names if name.startswith("cortex-m")]) == 7
+    assert "stm32f405" in names
 
 
 def test_doctor_says_what_is_missing(cli, monkeypatch):

@@ -125,7 +125,7 @@ def test_the_same_graph_gives_the_same_files():
 
 def test_the_header_describes_each_tensor():
     net = Net()
-    graph = net.graph(net.input(1, 5, 7, 3), net.input(dtype="int32"))
+    graph = net.graph(net.input(1, 5, 7, 3), net.input(1, dtype="int32"))
     image = TensorSpec("image", (1, 3, 5, 7), "float32", (0, 2, 3, 1), "int8", 0.1, -128)
     graph = dataclasses.replace(graph, input_specs=(image, graph.input_specs[1]))
     header = bundle(graph, "kws").files["c/kws.h"].decode()

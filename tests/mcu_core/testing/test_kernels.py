@@ -54,8 +54,8 @@ def test_sampled_operators_repeat_and_respond_to_their_inputs(kind):
     for op in ops:
         assert op.kind == kind
         inputs = [[draw.integers(t.shape, t.dtype) for t in op.inputs] for _ in range(2)]
-        if kind == "gather":
-            inputs = [[values, np.zeros_like(indices)] for values, indices in inputs]
+        if kind in ("gather", "scatter"):
+            inputs = [[values, np.zeros_like(indices), *more] for values, indices, *more in inputs]
         varied += not np.array_equal(*(op.run(x)[0] for x in inputs))
     assert varied >= 20
 

@@ -5,7 +5,7 @@ import pytest
 from mcu_core.base.errors import McuError
 from mcu_core.stages.registry import registry
 from mcu_core.testing import models
-from mcu_core.testing.cases import CASES, faults, formats, networks, operators
+from mcu_core.testing.cases import CASES, control, faults, formats, networks, operators, passes
 from mcu_core.testing.matrix import Check, Selection
 from mcu_core.testing.support import support_table
 
@@ -60,7 +60,10 @@ def test_every_declared_failure_names_a_case():
 
 
 def test_no_case_hides_another():
-    written = sum(len(module.case.cases) for module in (faults, formats, operators))
+    written = sum(
+        len(module.case.cases) for module in (control, faults, formats, operators, passes)
+    )
+    written += sum(len(operator.cases()) for operator in registry().operators.values())
     assert len(CASES) == written + len(models.CASES) + networks.RANDOM_NETWORKS
 
 

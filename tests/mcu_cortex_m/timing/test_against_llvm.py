@@ -12,7 +12,7 @@ from mcu_cortex_m.timing import CORES, core_timing
 from mcu_cortex_m.timing.pipeline import is_instruction
 from tests.mcu_cortex_m.kernels.helium.test_helium_counts import POINT, SAME, conv, depthwise
 
-MCA = shutil.which("llvm-mca-19") or shutil.which("llvm-mca")
+MCA = shutil.which("llvm-mca-19")  # Version 14 has no model of the M55.
 ROUNDS = 20
 
 
@@ -37,7 +37,7 @@ def llvm_cycles(lines, core):
     return int(re.search(r"Total Cycles: +(\d+)", report)[1]) / ROUNDS
 
 
-@pytest.mark.skipif(not MCA, reason="llvm-mca is not installed")
+@pytest.mark.skipif(not MCA, reason="llvm-mca-19 is not installed")
 @pytest.mark.parametrize("core", ["cortex-m7", "cortex-m55"])
 def test_inner_loops_agree_within_a_tenth(core):
     target = registry().targets[core]
