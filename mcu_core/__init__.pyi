@@ -1,3 +1,4 @@
+from . import errors as errors
 from .base.errors import McuError, McuWarning, ModelError
 from .base.options import option
 from .compiler.integer_backend import IntegerBackend

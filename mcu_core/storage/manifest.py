@@ -17,7 +17,7 @@ from mcu_core.model.targets import Target
 
 FILE_NAME = "manifest.json"
 FORMAT = "mcuflow-build"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COMPILE_AGAIN = "Restore the build, or compile the model again."
 
 
