@@ -114,7 +114,8 @@ def debug(
         )  # fmt: skip
         if result.compared_with == "reference":
             output.say(f"Compared with {baseline_note(result.simulator)}.")
-        output.verdict(result.passed, "; ".join(result.failures) or "the outputs meet every mark")
+        for line in result.failures or ["the outputs meet every mark"]:
+            output.verdict(result.passed, line)
         if result.finding:
             output.say(str(result.finding))
         output.say(f"Wrote {written}")

@@ -131,7 +131,7 @@ def profile(
         (
             (x.name, build.describe_layer(x.name, x.modules), x.operator, x.kernel, x.macs or None,
              x.instructions, x.estimated_cycles, x.cycles, x.arena_bytes, x.flash_bytes)
-            for x in measured.layers
+            for x in measured.whole_layers
         ),
         f"{build.target.name}: the {measured.artifact} artifact on {measured.simulator}",
     )  # fmt: skip

@@ -1,5 +1,6 @@
 """The RAM and flash that a bundle may take, and what to say when it takes more."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mcu_core.base.errors import BudgetError, McuError
@@ -8,6 +9,7 @@ from mcu_core.codegen.flash import Flash
 from mcu_core.codegen.layout import BundleLayout
 from mcu_core.codegen.options import CodegenOptions
 from mcu_core.codegen.plan.planner import Plan
+from mcu_core.ir import Graph
 from mcu_core.model.artifacts import Artifact
 from mcu_core.model.chips import STACK_BYTES, Chip
 from mcu_core.stages.context import Context
@@ -38,17 +40,16 @@ class Budgets:
     def flash(self) -> int | None:
         return self.options.flash or (self.chip.flash.nbytes if self.chip else None)
 
-    def ram_error(self, plan: Plan) -> BudgetError:
+    def ram_error(self, plan: Plan, graph: Graph) -> BudgetError:
         schedule, where = plan.schedule, ""
         if schedule.steps:
             need, step = max(zip(schedule.needs, schedule.steps, strict=True), key=lambda p: p[0])
             ops = {call.op.name: call.op for call in step.calls if call.op}
             names = ", ".join(f"'{name}'" for name in ops or [step.calls[0].name])
-            described = module_descriptions((op.origin, op.outputs[0].shape) for op in ops.values())
-            modules = ", ".join(f"{module}: {text}" for module, text in described.items())
+            modules = _modules(graph, [m for op in ops.values() for m in op.origin.modules])
             where = (
                 f" The peak is at {'layers' if len(ops) > 1 else 'layer'} {names}"
-                f"{f' ({modules})' if modules else ''}, with {need:,} bytes in use."
+                f"{modules}, with {need:,} bytes in use."
             )
         assert self.ram is not None
         needed, shortfall = plan.ram_bytes, plan.ram_bytes - self.ram
@@ -71,11 +72,11 @@ class Budgets:
             shortfall,
         )
 
-    def flash_error(self, flash: Flash, bundle: Artifact) -> BudgetError:
+    def flash_error(self, flash: Flash, bundle: Artifact, graph: Graph) -> BudgetError:
         layout, where = BundleLayout.of(bundle), ""
         if layout.layers:
             layer = max(layout.layers, key=lambda layer: layer.constant_bytes)
-            modules = f" ({', '.join(layer.modules)})" if layer.modules else ""
+            modules = _modules(graph, layer.modules[:1])
             where = (
                 f" The largest layer is '{layer.name}'{modules}, with {layer.constant_bytes:,} "
                 "bytes of constants."
@@ -95,3 +96,10 @@ class Budgets:
             flash.nbytes,
             shortfall,
         )
+
+
+def _modules(graph: Graph, paths: Sequence[str]) -> str:
+    """As in " (stem: Conv2d 1x48x48x16)", with each shape as it is stored."""
+    known = module_descriptions((op.origin, op.outputs[0].shape) for op in graph.ops)
+    texts = [f"{path}: {known[path]}" if path in known else path for path in dict.fromkeys(paths)]
+    return f" ({', '.join(texts)})" if texts else ""

@@ -50,8 +50,8 @@ def serialize_c(
             return bundle
         over_flash.append((flash, bundle))
     if over_flash:
-        raise budgets.flash_error(*min(over_flash, key=lambda pair: pair[0].nbytes))
-    raise budgets.ram_error(min(over_ram, key=lambda plan: plan.ram_bytes))
+        raise budgets.flash_error(*min(over_flash, key=lambda pair: pair[0].nbytes), graph)
+    raise budgets.ram_error(min(over_ram, key=lambda plan: plan.ram_bytes), graph)
 
 
 def _attempts(

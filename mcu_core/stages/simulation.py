@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mcu_core.base.arrays import Array
@@ -26,6 +27,25 @@ class LayerProfile:
     arena_bytes: int | None = None  # in use while the layer runs
     flash_bytes: int | None = None
     cycles: int | None = None  # measured on a board
+
+
+def _joined(name: str, bands: list[LayerProfile]) -> LayerProfile:
+    def over_bands(combine: Callable[[list[int]], int], field: str) -> int | None:
+        figures = [getattr(band, field) for band in bands]
+        return None if None in figures else combine(figures)
+
+    if len(bands) == 1:
+        return bands[0]
+    return replace(
+        bands[0],
+        name=f"{name} ({len(bands)} bands)",
+        macs=over_bands(sum, "macs"),
+        instructions=over_bands(sum, "instructions"),
+        estimated_cycles=over_bands(sum, "estimated_cycles"),
+        cycles=over_bands(sum, "cycles"),
+        arena_bytes=over_bands(max, "arena_bytes"),
+        flash_bytes=over_bands(sum, "flash_bytes"),
+    )
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,15 @@ class Profile:
             + (self.stack_bytes or 0)
             + (self.npu_bytes or 0)
         )
+
+    @property
+    def whole_layers(self) -> list[LayerProfile]:
+        """`layers`, with the bands of each, such as `stem[0:6]`, added up into one row."""
+        bands: dict[str | int, list[LayerProfile]] = {}
+        for index, layer in enumerate(self.layers):
+            band = re.fullmatch(r"(.+)\[\d+:\d+\]", layer.name)
+            bands.setdefault(band[1] if band else index, []).append(layer)
+        return [_joined(str(name), parts) for name, parts in bands.items()]
 
     def summary(self) -> dict[str, str]:
         """The known figures as text, by label."""

@@ -29,7 +29,7 @@ class BoardRunner(Runner):
         artifact = build.artifact("c")
         assert artifact is not None
         self.artifact, self._build, self._layout = artifact, build, Bundle(artifact).layout
-        is_serial = isinstance(link, SerialLink)
+        self._is_serial = is_serial = isinstance(link, SerialLink)
         chunk = _SERIAL_CHUNK if is_serial else _PROBE_CHUNK
         self._board = board = Board(link, timeout or _PATIENCE_SECONDS, chunk)
         macs = sum(layer.macs for layer in self._layout.layers)
@@ -108,6 +108,11 @@ class BoardRunner(Runner):
             notes = ["Cycles were not measured: the board's counter stood still, or ran out."]
         elif not self._stops_after_layers:
             notes.append("For cycles by layer, build the firmware with -DMCUFLOW_TRACE.")
+        if cycles is not None and not self._is_serial:
+            notes.append(
+                "The test firmware keeps the chip's reset clock. At full speed, flash may add "
+                "wait states: measure those in your own firmware, with serial=PORT."
+            )
         return replace(
             profile,
             simulator="board",

@@ -36,7 +36,7 @@ def test_a_refusal_names_the_layer_at_the_peak_and_a_budget_that_works():
     net = Net()
     x = net.linear(net.linear(net.input(1, 8), 8), 3000)
     graph = net.graph(net.linear(net.lookup(net.linear(x, 64)), 4))
-    with pytest.raises(ModelError, match=r"ram=2000.* layer 'linear2' \(body\.2\)") as refusal:
+    with pytest.raises(ModelError, match=r"ram=2000.* layer 'linear2' \(body\.2: 1x64") as refusal:
         bundle(graph, ram=2000)
     least = least_in(refusal.value)
     assert ram(bundle(graph, ram=least)) == least

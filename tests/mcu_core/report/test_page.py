@@ -93,3 +93,11 @@ def test_a_streaming_build_is_judged_on_a_recording():
     report = gather(build, hops, "reference", {"kl_divergence": None})
     assert report.verdict == "PASS"
     assert "Accuracy" in Page(render(report)).text
+
+
+def test_the_bands_of_a_layer_are_added_up():
+    bands = [mcu.LayerProfile(f"a[{n}:{n + 1}]", "conv2d", macs=n, arena_bytes=n) for n in (1, 2)]
+    other = mcu.LayerProfile("b", "linear")
+    profile = mcu.Profile("qemu", "c", layers=(bands[0], other, bands[1], other))
+    whole = mcu.LayerProfile("a (2 bands)", "conv2d", macs=3, arena_bytes=2)
+    assert profile.whole_layers == [whole, other, other]
