@@ -1,6 +1,6 @@
 """Writes `model.pte`: jobs for ExecuTorch's Ethos-U delegate, between its portable kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,12 @@ from mcu_ethos_u.job import NpuJob
 from mcu_ethos_u.vela import Vela
 
 # These give the reference's bytes, and none needs CMSIS-NN.
-_EMITTERS = portable.EMITTERS | integers.EMITTERS | {Power: emit_power, Phase: emit_phase}
+_EMITTERS: dict[type[ir.Op], Callable[..., None]] = {
+    **portable.EMITTERS,
+    **integers.EMITTERS,
+    Power: emit_power,
+    Phase: emit_phase,
+}
 _OTHERS = (NpuJob, FloatCall, RingOp, ir.Recurrent, ir.Reshape)
 
 

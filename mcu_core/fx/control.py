@@ -70,12 +70,12 @@ def _checked_index(indices: Tensor, count: int, from_end: bool) -> Tensor:
 @_define("to_fixed_point(Tensor x, int bits) -> Tensor")
 def _to_fixed_point(x: Tensor, bits: int) -> Tensor:
     """An input as it is stored: in int32, with so many bits below the point."""
-    return (x.double() * 2**bits).round().clamp(-(2**31), 2**31 - 1).long()
+    return (x.double() * 2.0**bits).round().clamp(-(2**31), 2**31 - 1).long()
 
 
 @_define("from_fixed_point(Tensor steps, int bits) -> Tensor")
 def _from_fixed_point(steps: Tensor, bits: int) -> Tensor:
-    return steps.float() / 2**bits
+    return steps.float() / 2.0**bits
 
 
 @_define("scatter(Tensor x, int axis, Tensor indices, Tensor rows) -> Tensor")

@@ -24,7 +24,7 @@ def narrowed_to_fit(
     groups, grids = draft.planner.groups, draft.plan.grids
     kept = {groups[node] for node in required.wide}
     # In the order in which they were chosen, which is that of their worth.
-    wide = dict.fromkeys(groups[x] for x in reversed(draft.choices.wide))
+    wide = dict.fromkeys(groups[x] for x in reversed(list(draft.choices.wide)))
     optional = [x for x in wide if x not in kept and grids[x.members[0]].dtype == "int16"]
     if not optional or not ram_error(draft):
         return draft

@@ -23,7 +23,9 @@ def check_exact_passes(
         # Indices stay as they are, since random ones would be out of range.
         stored.append(
             [
-                x if spec.scale is None else random.integers(*t.limits, x.shape, x.dtype, True)
+                x
+                if spec.scale is None
+                else np.asarray(random.integers(*t.limits, x.shape, x.dtype, True))
                 for x, t, spec in zip(row, graph.inputs, graph.input_specs, strict=True)
             ]
         )

@@ -164,7 +164,7 @@ def _warns(tester: Tester, simulator: str) -> None:
 
 class _Determinant(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return torch.linalg.det(x.relu()[..., :3, :3])
+        return torch.det(x.relu()[..., :3, :3])
 
 
 def _names_the_operator(tester: Tester, simulator: str) -> None:
