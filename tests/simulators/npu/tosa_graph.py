@@ -200,10 +200,10 @@ def build(case):
 
 
 @cache
-def compile_tosa(tosa, npu, *flags):
+def compile_tosa(tosa, npu, *flags, suffix="tosa"):
     """The delegate and its fast scratch size. Later flags override the NPU's usual system."""
     with tempfile.TemporaryDirectory() as name:
-        source = Path(name, "graph.tosa")
+        source = Path(name, f"graph.{suffix}")
         source.write_bytes(tosa)
         vela.main(
             [
