@@ -43,12 +43,13 @@ def _headers(folder: str | None) -> Path:
 def find_cmsis_nn(folder: str | None, target: Target) -> Library:
     """Looks in `folder`, or else in MCU_CMSIS_NN. Raises MissingToolError."""
     include = _headers(folder)
-    names = (target.name, target.instruction_set)
+    core = target.chip.core if target.chip else target.name
+    names = (core, target.instruction_set)
     for place in (*(f"lib/{name}" for name in names), *names, "lib", "build", "."):
         if (archive := include.parent / place / _ARCHIVE).is_file():
             return Library(include, archive)
     raise MissingToolError(
-        f"The CMSIS-NN folder {include.parent} has no {_ARCHIVE} for {target.name}. {_FIX}"
+        f"The CMSIS-NN folder {include.parent} has no {_ARCHIVE} for {core}. {_FIX}"
     )
 
 
