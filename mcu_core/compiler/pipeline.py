@@ -12,7 +12,8 @@ import numpy as np
 
 from mcu_core.base.arrays import Calibration
 from mcu_core.base.errors import BudgetError, ModelError
-from mcu_core.base.memory import is_out_of_memory, too_large_for_memory
+from mcu_core.base.limits import check_weight_count
+from mcu_core.base.memory import free_discarded_graphs, is_out_of_memory, too_large_for_memory
 from mcu_core.base.upstream_logs import upstream_logs_hidden
 from mcu_core.codegen.bundle.packaging import link_artifact
 from mcu_core.compiler.accuracy_check import check_accuracy
@@ -99,6 +100,7 @@ class Pipeline:
     @cached_property
     def imported(self) -> FloatProgram | Graph:
         """What the importer made of the model, with its state tied."""
+        check_weight_count(_weight_count(self._loaded))
         return tie_state(self._loaded, self._request.state)
 
     @property
@@ -119,6 +121,7 @@ class Pipeline:
         program, untied = self.imported, self._loaded
         if isinstance(program, Graph) or isinstance(untied, Graph):
             raise ModelError("This model is already in integers, and so has no float graph.")
+        self._free_memory()
         with upstream_logs_hidden():
             self._importer.check(self.model, untied, self._samples_to_check(untied.signature))
             from mcu_core.frontend.branches import with_stand_ins
@@ -175,8 +178,12 @@ class Pipeline:
             error.args = (f"{error}{advice}",)
             raise
 
+    def _free_memory(self) -> None:
+        free_discarded_graphs(_weight_count(self.imported))
+
     def _run(self, task: str, stage: Callable[..., T], *arguments: Any) -> T:
         self.context.diagnostics.progress(task, 0, 1)
+        self._free_memory()
         with upstream_logs_hidden():
             return stage(*arguments, self.context)
 
@@ -196,12 +203,21 @@ class Pipeline:
         from mcu_core.storage.torch_graphs import program_artifact
 
         self.checked  # noqa: B018  It warns, or stops a strict compile, before code is generated.
-        artifacts = [
-            *self.artifacts,
+        artifacts = list(self.artifacts)
+        self._free_memory()
+        artifacts += [
             program_artifact("float", self.prepared),
             program_artifact("quantized", self.quantized),
         ]
         return _assemble(self.backend, self.context, self.signature, artifacts)
+
+
+def _weight_count(program: FloatProgram | Graph) -> int:
+    if not isinstance(program, Graph):
+        return sum(constant.numel() for constant in program.module.buffers())
+    # Layers that share their weights have one array.
+    fields = (x for holder in (*program.ops, *program.tensors()) for x in vars(holder).values())
+    return sum({id(x): x.size for x in fields if isinstance(x, np.ndarray)}.values())
 
 
 def compile(

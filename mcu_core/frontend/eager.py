@@ -97,8 +97,7 @@ def _check_size(model: nn.Module) -> None:
     tensors = [*model.parameters(), *model.buffers()]
     if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
         raise ModelError("The model has lazy layers without weights. Run or load it first.")
-    size, fix = sum(tensor.nbytes for tensor in tensors), "Use a smaller model."
-    limits.check_size("The size of the weights", size, limits.MAX_WEIGHT_BYTES, ModelError, fix)
+    limits.check_weight_count(sum(tensor.numel() for tensor in tensors))
 
 
 def _is_method(value: object) -> bool:

@@ -37,6 +37,7 @@ def prepare(model: nn.Module | ExportedProgram, example_inputs: tuple[Any, ...])
         copy = eager.eval_copy(model)
         exporting.check_inference_graph(copy)
         signature, tensors = _observe(copy, tuple(examples))
+        del copy  # Running may have changed it, and it holds all the weights again.
         exported = exporting.export(eager.eval_copy(model), signature.arguments, tensors)
         return _rebuild(exported, signature, tensors)
 

@@ -90,8 +90,16 @@ def _in_float32(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def _fills_its_storage(tensor: Tensor) -> bool:
+    strides = torch.empty(tensor.shape, device="meta").stride()
+    return tensor.stride() == strides and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 class Builder:
     """A graph under construction. Constants are plain tensors until a call uses them."""
+
+    # Constants may belong to the user, who can change them later.
+    copies_constants = True
 
     def __init__(self) -> None:
         self.graph = Graph()
@@ -203,7 +211,9 @@ class Builder:
         self.remove_dead_code()
         root = nn.Module()
         for node in self.graph.find_nodes(op="get_attr"):
-            constant = self._constants[node].detach().clone(memory_format=torch.contiguous_format)
+            constant = self._constants[node].detach()
+            if self.copies_constants or not _fills_its_storage(constant):
+                constant = constant.clone(memory_format=torch.contiguous_format)
             root.register_buffer(node.target, constant)
         return GraphModule(root, self.graph)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -82,8 +83,15 @@ def _folded(
     if "transpose" in name_of(layer):
         groups = arguments[6]
         grouped = weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1)
-        scaled = grouped * gains.reshape(groups, 1, -1, 1)
+        scaled = _scaled(grouped, gains.reshape(groups, 1, -1, 1))
     else:
-        scaled = weight.flatten(1) * gains[:, None]
+        scaled = _scaled(weight.flatten(1), gains[:, None])
     shifted = offsets if bias is None else bias * gains + offsets
-    return scaled.reshape(weight.shape).to(weight.dtype), shifted.to(weight.dtype).clone()
+    return scaled.reshape(weight.shape), shifted.to(weight.dtype).clone()
+
+
+def _scaled(weight: Tensor, gains: Tensor) -> Tensor:
+    """In float64, as torch would, but without its two float64 copies of all the weights."""
+    result = torch.empty_like(weight)
+    np.multiply(weight.detach().numpy(), gains.detach().numpy(), out=result.numpy())
+    return result

@@ -13,6 +13,7 @@ from mcu_core.quantizer.weights import WEIGHT_LIMITS, nearest_steps
 # Weights make up for each other within blocks of this many inputs, which bounds time and memory.
 _BLOCK = 640
 _DAMPING = 0.01
+_WEIGHTS_AT_ONCE = 1 << 20
 # The shares of a row's largest weight that are tried as the end of its 4-bit range.
 _CLIPPINGS = np.linspace(1, 0.5, 11).tolist()
 
@@ -24,8 +25,11 @@ def four_bit_scales(rows: Array, input_power: Array) -> Array:
     errors = []
     for share in _CLIPPINGS:
         scales = share * covering[..., None]
-        error = np.clip(np.rint(rows / scales), low, high) - rows / scales
-        errors.append((np.square(error) * input_power[:, None]).sum(2) * share**2)
+        parts = np.array_split(np.arange(rows.shape[1]), -(-rows.size // _WEIGHTS_AT_ONCE))
+        exact = (rows[:, part] / scales[:, part] for part in parts)
+        squares = (np.square(np.clip(np.rint(x), low, high) - x) for x in exact)
+        sums = [(x * input_power[:, None]).sum(2) for x in squares]
+        errors.append(np.concatenate(sums, 1) * share**2)
     return np.asarray(covering * np.take(_CLIPPINGS, np.argmin(errors, 0)), np.float32).ravel()
 
 

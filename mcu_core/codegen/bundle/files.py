@@ -1,8 +1,10 @@
 """Writes the files of a bundle, and the layout that describes them."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from mcu_core.codegen.bundle.extras import (
 )
 from mcu_core.codegen.bundle.layers import LayerWriter
 from mcu_core.codegen.bundle.packaging import build_files
-from mcu_core.codegen.bundle.parts import Parts, condition_of, guarded
+from mcu_core.codegen.bundle.parts import Constant, Parts, condition_of, guarded, guarded_pieces
 from mcu_core.codegen.bundle.rendering import render
 from mcu_core.codegen.c_text import braces, c_type, comment, identifiers, indent
 from mcu_core.codegen.layout import Buffer, BundleLayout, Layer, Placement
@@ -68,7 +70,7 @@ def write_bundle(
         "input": boundary(graph.input_specs, plan.schedule.inputs),
         "output": boundary(graph.output_specs, plan.schedule.outputs),
     }
-    files = _sources(
+    sources = _sources(
         writer.parts,
         name,
         options.stage_weights,
@@ -79,7 +81,8 @@ def write_bundle(
         reset="\n".join(indent(reset)),
         causes={macro: slow_path_causes(name, x, context.target) for macro, x in libraries.items()},
     )
-    layout = replace(layout, identity=_identity(files))
+    layout = replace(layout, identity=_identity(sources))
+    files: dict[str, str] = {}
     files[f"{name}.h"] = render(
         "model.h",
         name,
@@ -95,15 +98,16 @@ def write_bundle(
     if options.self_test:
         golden = golden_run(graph, context.samples)
         files[f"{name}_self_test.c"] = render("self_test.c", name, golden=golden)
-    files |= build_files(layout, files, libraries.values())
-    encoded = {f"c/{path}": text.encode() for path, text in sorted(files.items())}
+    files |= build_files(layout, [*sources, *files], libraries.values())
+    sources |= {path: text.encode() for path, text in files.items()}
+    encoded = {f"c/{path}": sources[path] for path in sorted(sources)}
     return Artifact("c", encoded, graph.input_specs, graph.output_specs, layout.as_details())
 
 
-def _identity(files: Mapping[str, str]) -> int:
+def _identity(files: Mapping[str, bytes]) -> int:
     digest = hashlib.sha256()
     for path in sorted(files):
-        digest.update(files[path].encode())
+        digest.update(files[path])
     return int.from_bytes(digest.digest()[:8])
 
 
@@ -166,7 +170,7 @@ def _tensor_fields(spec: TensorSpec, offset: int) -> dict[str, Any]:
     }
 
 
-def _sources(parts: Parts, name: str, stages_weights: bool, **fields: Any) -> dict[str, str]:
+def _sources(parts: Parts, name: str, stages_weights: bool, **fields: Any) -> dict[str, bytes]:
     """Every source but the public header."""
 
     def fill(template: str, **more: Any) -> str:
@@ -182,23 +186,39 @@ def _sources(parts: Parts, name: str, stages_weights: bool, **fields: Any) -> di
     constants = parts.constants.values()
     declared = guarded((f"extern {each.declaration};", each.guards) for each in constants)
     files[f"{name}_constants.h"] = fill("constants.h", declarations=declared)
-    definitions = []
-    for each in constants:
-        placed = f"{name.upper()}_ALIGNED({each.alignment}) " if each.alignment else ""
-        if each.section:
-            placed += f'{name.upper()}_SECTION("{each.section}") '
-        elif each.is_staged or not stages_weights:
-            placed += f"{name.upper()}_IN_WEIGHTS "
-        definitions.append((f"{placed}{each.declaration} = {each.initializer()};", each.guards))
-    files[f"{name}_constants.c"] = fill(
-        "constants.c",
-        definitions=guarded(definitions, "\n\n"),
-        has_sections=any(each.section for each in constants),
-    )
+    has_sections = any(each.section for each in constants)
+    head = fill("constants.c", has_sections=has_sections)
+    large = {f"{name}_constants.c": _with_definitions(head, constants, name, stages_weights)}
     for path, (text, guards) in parts.sources.items():
-        if path in (*files, f"{name}.h") or "/" in path or not path.endswith((".c", ".h", ".S")):
+        if (
+            path in (*files, *large, f"{name}.h")
+            or "/" in path
+            or not path.endswith((".c", ".h", ".S"))
+        ):
             raise ValueError(f"a kernel's source cannot be named '{path}'")
         condition = condition_of(guards) or ("" if path.endswith(".h") else "1")
         wrapped = {"text": in_code_section(path, text, name).strip("\n"), "suffix": path[-2:]}
         files[path] = fill("guarded", condition=condition, **wrapped) if condition else text
-    return files
+    return {path: text.encode() for path, text in files.items()} | large
+
+
+def _with_definitions(
+    head: str, constants: Iterable[Constant], name: str, stages_weights: bool
+) -> bytes:
+    """Written piece by piece, since the text takes several bytes for every weight."""
+    definitions = ((_definition(each, name, stages_weights), each.guards) for each in constants)
+    text = io.BytesIO()
+    for piece in chain([head, "\n"], guarded_pieces(definitions, "\n\n"), "\n"):
+        text.write(piece.encode())
+    return text.getvalue()
+
+
+def _definition(constant: Constant, name: str, stages_weights: bool) -> Iterator[str]:
+    placed = f"{name.upper()}_ALIGNED({constant.alignment}) " if constant.alignment else ""
+    if constant.section:
+        placed += f'{name.upper()}_SECTION("{constant.section}") '
+    elif constant.is_staged or not stages_weights:
+        placed += f"{name.upper()}_IN_WEIGHTS "
+    yield f"{placed}{constant.declaration} = "
+    yield from constant.initializer_pieces()
+    yield ";"

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,7 @@ from mcu_core.stages.kernels import Kernel, KernelLibrary
 
 ALWAYS = ""
 _NUMBERS_PER_LINE = {1: 18, 2: 12}
+_LINE_BREAK, _LINES_AT_ONCE = ",\n    ", 4096
 _BYTE_TEXTS = {value: str(value) for value in range(-128, 256)}  # weights come in millions
 _LEADING_INCLUDE = re.compile(r"\s*(#include [^\n]+)")
 
@@ -27,11 +28,22 @@ def condition_of(guards: Iterable[str]) -> str:
 
 def guarded(items: Iterable[tuple[str, Iterable[str]]], separator: str = "\n") -> str:
     """Texts with their guards, grouped under one `#if` for each condition."""
-    groups: dict[str, list[str]] = {}
-    for text, guards in items:
-        groups.setdefault(condition_of(guards), []).append(text)
-    joined = ((condition, separator.join(texts)) for condition, texts in groups.items())
-    return "\n\n".join(f"#if {when}\n{text}\n#endif" if when else text for when, text in joined)
+    return "".join(guarded_pieces((([text], guards) for text, guards in items), separator))
+
+
+def guarded_pieces(
+    items: Iterable[tuple[Iterable[str], Iterable[str]]], separator: str
+) -> Iterator[str]:
+    """The same, for texts that are too large to hold more than once."""
+    groups: dict[str, list[Iterable[str]]] = {}
+    for pieces, guards in items:
+        groups.setdefault(condition_of(guards), []).append(pieces)
+    for number, (condition, texts) in enumerate(groups.items()):
+        yield ("\n\n" if number else "") + (f"#if {condition}\n" if condition else "")
+        for index, pieces in enumerate(texts):
+            yield separator if index else ""
+            yield from pieces
+        yield "\n#endif" if condition else ""
 
 
 @dataclass
@@ -52,17 +64,27 @@ class Constant:
         return f"const {c_type(self.values.dtype.name)} {self.name}[{self.values.size}]"
 
     def initializer(self) -> str:
-        values = self.values.tolist()
-        if self.values.dtype.kind == "f":
-            texts = [value.hex() for value in values]
-        elif self.values.itemsize == 1:
-            texts = [_BYTE_TEXTS[value] for value in values]
-        else:
-            suffix = "u" if self.values.dtype.kind == "u" else ""
-            texts = [integer(value) + suffix for value in values]
+        return "".join(self.initializer_pieces())
+
+    def initializer_pieces(self) -> Iterator[str]:
         count = _NUMBERS_PER_LINE.get(self.values.itemsize, 8)
-        lines = (",".join(texts[i : i + count]) for i in range(0, len(texts), count))
-        return "{\n    " + ",\n    ".join(lines) + "\n}"
+        size = count * _LINES_AT_ONCE
+        yield "{\n    "
+        for start in range(0, self.values.size, size):
+            yield (_LINE_BREAK if start else "") + _lines(self.values[start : start + size], count)
+        yield "\n}"
+
+
+def _lines(array: Array, count: int) -> str:
+    values = array.tolist()
+    if array.dtype.kind == "f":
+        texts = [value.hex() for value in values]
+    elif array.itemsize == 1:
+        texts = [_BYTE_TEXTS[value] for value in values]
+    else:
+        suffix = "u" if array.dtype.kind == "u" else ""
+        texts = [integer(value) + suffix for value in values]
+    return _LINE_BREAK.join(",".join(texts[i : i + count]) for i in range(0, len(texts), count))
 
 
 class Parts:

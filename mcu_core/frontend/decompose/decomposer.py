@@ -36,6 +36,8 @@ class UnsupportedError(Exception):
 class Decomposer(Builder):
     """`call` applies the rules, and `keep` emits an operator that needs no more of them."""
 
+    copies_constants = False  # they come from a prepared graph, which nothing changes
+
     def __init__(self, rules: Mapping[str, Rule], elementwise: Callable[..., Any]) -> None:
         super().__init__()
         self.roots: dict[Node, Node] = {}

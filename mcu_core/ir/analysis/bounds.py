@@ -13,28 +13,34 @@ from mcu_core.ir.fixed_point import shift_half_up, wrap32
 _INT32 = (-(2**31), 2**31 - 1)
 
 
-def filters_of(op: Weighted) -> Array:
-    """The weights as int64 [output channel, everything else]."""
+def stored_filters(op: Weighted) -> Array:
+    """The weights as int8 [output channel, everything else]."""
     weights = np.moveaxis(op.weights, -1, 0) if isinstance(op, DepthwiseConv2d) else op.weights
-    return weights.reshape(len(weights), -1).astype(np.int64)
+    return weights.reshape(len(weights), -1)
+
+
+def filters_of(op: Weighted) -> Array:
+    """The same as int64, which is safe to compute with, but takes eight times the memory."""
+    return stored_filters(op).astype(np.int64)
 
 
 def folded_bias(op: Weighted, zero_point: int | None = None) -> Array:
     """The int32 bias for sums over stored inputs, where padding holds the zero point."""
     offset = op.input.zero_point if zero_point is None else zero_point
-    return wrap32(op.bias - offset * filters_of(op).sum(axis=1)).astype(np.int32)
+    return wrap32(op.bias - offset * stored_filters(op).sum(1, np.int64)).astype(np.int32)
 
 
 def product_bounds(filters: Array, least: int, greatest: int) -> tuple[Array, Array]:
     """The least and the greatest sum of each filter's products, for inputs within these limits."""
-    ends = filters * least, filters * greatest
-    return np.minimum(*ends).sum(axis=1), np.maximum(*ends).sum(axis=1)
+    positive = np.maximum(filters, 0).sum(1, np.int64)
+    negative = filters.sum(1, np.int64) - positive
+    return positive * least + negative * greatest, positive * greatest + negative * least
 
 
 def accumulator_bounds(op: Weighted) -> tuple[Array, Array]:
     """The least and the greatest sum of each channel, bias included, over all inputs."""
     limits, zero_point = np.iinfo(op.input.dtype), op.input.zero_point
-    low, high = product_bounds(filters_of(op), limits.min - zero_point, limits.max - zero_point)
+    low, high = product_bounds(stored_filters(op), limits.min - zero_point, limits.max - zero_point)
     return op.bias + low, op.bias + high
 
 

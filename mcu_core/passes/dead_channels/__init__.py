@@ -13,7 +13,13 @@ import numpy as np
 from mcu_core import ir
 from mcu_core.base.arrays import Array
 from mcu_core.passes.dead_channels.links import DEPTHWISE, Filters, channels_of, is_dense, links_of
-from mcu_core.passes.dead_channels.ranges import Ranges, centred_input, channel_ranges, sum_ranges
+from mcu_core.passes.dead_channels.ranges import (
+    Ranges,
+    centred_input,
+    channel_ranges,
+    products,
+    sum_ranges,
+)
 from mcu_core.stages.context import Context
 from mcu_core.stages.passes import Pass
 
@@ -161,8 +167,7 @@ def _with_constants_in_bias(
     given, unread = ranges[op.input], ~needed[op.input]
     centred = centred_input(op, given)
     constants = np.where(unread & centred.constant, centred.low, 0)
-    taps = tuple(range(1, op.weights.ndim - 1))
-    bias = op.bias + op.weights.sum(taps, np.int64) @ constants
+    bias = op.bias + products(op, op.weights, constants)
     weights = np.where(unread, 0, op.weights).astype(np.int8)
     # A filter that is constant, or only fills a multiple, needs no weights. Any of its sums serves.
     idle = ranges[op.output].constant | ~needed[op.output]

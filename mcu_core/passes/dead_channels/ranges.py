@@ -48,15 +48,20 @@ def centred_input(op: Filters, given: Ranges) -> Ranges:
 def sum_ranges(op: Filters, given: Ranges) -> Ranges:
     """Of the accumulators of a dense or depthwise layer."""
     low, high = centred_input(op, given)
-    depthwise = isinstance(op, DEPTHWISE)
-    taps = (0, 1) if depthwise else tuple(range(1, op.weights.ndim - 1))
-    total = np.multiply if depthwise else np.matmul
-    positive = np.maximum(op.weights, 0).sum(taps, np.int64)
-    negative = np.minimum(op.weights, 0).sum(taps, np.int64)
+    positive, negative = np.maximum(op.weights, 0), np.minimum(op.weights, 0)
     return Ranges(
-        total(positive, low) + total(negative, high) + op.bias,
-        total(positive, high) + total(negative, low) + op.bias,
+        products(op, positive, low) + products(op, negative, high) + op.bias,
+        products(op, positive, high) + products(op, negative, low) + op.bias,
     )
+
+
+def products(op: Filters, weights: Array, channels: Array) -> Array:
+    """Each filter's sum, for an input with one value in each channel."""
+    if isinstance(op, DEPTHWISE):
+        return np.asarray(weights.sum((0, 1), np.int64) * channels)
+    # Unlike a matrix product, einsum makes no copy of all the weights in int64.
+    by_tap = weights.reshape(len(weights), -1, weights.shape[-1])
+    return np.asarray(np.einsum("oti,i->o", by_tap, channels.astype(np.int64)))
 
 
 def _without_knowledge(tensor: ir.Tensor) -> Ranges:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from mcu_core.ir import Add, ConvAdd, Weighted
-from mcu_core.ir.analysis.bounds import filters_of
+from mcu_core.ir.analysis.bounds import stored_filters
 from mcu_core.ir.analysis.geometry import Geometry
 from mcu_core.ir.ops.wide import WideWeighted
 from mcu_core.stages.kernels import Kernel, KernelContext
@@ -67,7 +67,7 @@ class Convolution:
     ) -> None:
         self._op, self._context, self._add = op, context, add
         self._limits, self._compact = _LIMITS[context.optimize], context.optimize == "size"
-        weights = op.filters if isinstance(op, WideWeighted) else filters_of(op)
+        weights = op.filters if isinstance(op, WideWeighted) else stored_filters(op)
         taps = geometry.rows.size * geometry.columns.size
         self._groups = taps * op.input.shape[-1] // weights.shape[1]
         most = max(_RESIDUAL_TILE_BYTES // geometry.filters, 2) if add else None

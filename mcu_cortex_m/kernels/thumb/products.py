@@ -17,7 +17,7 @@ import numpy as np
 
 from mcu_core.base.arrays import Array
 from mcu_core.ir import Weighted
-from mcu_core.ir.analysis.bounds import filters_of, product_bounds
+from mcu_core.ir.analysis.bounds import product_bounds, stored_filters
 from mcu_cortex_m.kernels.assembly import Assembly
 from mcu_cortex_m.kernels.thumb.emit import Cursor, as_words, pad_rows
 from mcu_cortex_m.kernels.thumb.requantize import Requantizer
@@ -36,7 +36,7 @@ class Products:
         self.long = requantizer.long
         if self.nibbles:
             limits = np.iinfo(op.input.dtype)
-            bounds = product_bounds(filters_of(op), limits.min, limits.max)
+            bounds = product_bounds(stored_filters(op), limits.min, limits.max)
             self.long |= bool(np.abs(bounds).max() << _NIBBLE_SHIFT >= 1 << 31)
         # A packed weight of -128 has no room for what its partner borrows.
         self.packed = requantizer.packable and not self.nibbles and bool(op.weights.min() > -128)

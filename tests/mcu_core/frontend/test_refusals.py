@@ -109,7 +109,7 @@ def test_an_exported_program_refuses_another_shape():
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [("MAX_WEIGHT_BYTES", "size of the weights"), ("MAX_GRAPH_NODES", "2 operators")],
+    [("MAX_WEIGHT_BYTES", "has 10 weights"), ("MAX_GRAPH_NODES", "2 operators")],
 )
 def test_a_model_beyond_a_limit_is_refused(monkeypatch, limit, message):
     monkeypatch.setattr(limits, limit, 1)
