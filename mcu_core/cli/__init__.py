@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from mcu_core.base.errors import AccuracyError, McuError, McuWarning
+from mcu_core.base.memory import is_out_of_memory, too_large_for_memory
 from mcu_core.base.upstream_logs import is_verbose
 from mcu_core.cli import about, checking, comparing, compiling, conformance, demo, fitting, running
 from mcu_core.cli.arguments import Verbose
@@ -59,6 +60,9 @@ def run_command(arguments: Sequence[str]) -> int:
             if isinstance(error, McuError | OSError):
                 tell("error", str(error))
                 return 1 if isinstance(error, AccuracyError) else 2
+            if is_out_of_memory(error):
+                tell("error", str(too_large_for_memory([])))
+                return 2
             cause = f"{type(error).__name__}: {error}"
             tell("error", f"mcuflow itself failed ({cause}). Please report it, with --verbose.")
             return 3

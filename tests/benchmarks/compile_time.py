@@ -5,10 +5,12 @@ the median is 2 s or more.
 """
 
 import multiprocessing
+import re
 import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -57,7 +59,10 @@ def mobilenet_v2():
 
 
 def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Linux's `ru_maxrss` would start at the peak of the process that started this one."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def measure(make, *arguments):
@@ -70,6 +75,15 @@ def measure(make, *arguments):
     return seconds(model, calibration), peak_mebibytes() - before
 
 
+def bytes_per_weight():
+    """How far compiling one layer of 17 million weights raises the peak, beyond the model's own."""
+    seconds(nn.Linear(8, 8), draw([(1, 8)], 16, 0))
+    model, calibration = nn.Linear(4096, 4096), draw([(1, 4096)], 32, 0)
+    before = peak_mebibytes()
+    seconds(model, calibration)
+    return (peak_mebibytes() - before) * 2**20 / model.weight.numel()
+
+
 def main():
     torch.set_num_threads(1)
     warm_up()
@@ -79,6 +93,8 @@ def main():
         with multiprocessing.get_context("fork").Pool(1) as pool:  # each has its own peak
             spent, memory = pool.apply(measure, arguments)
         print(f"| {name} | {spent:.1f} | {memory:.0f} |", flush=True)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(f"\nAdded peak memory for each weight: {pool.apply(bytes_per_weight):.0f} bytes")
     times = {name: seconds(CASES[name]()[0], samples(name, 256, 0)) for name in CASES}
     median, slowest = statistics.median(times.values()), max(times, key=times.get)
     print(f"\n{len(times)} models, 256 samples: median {median:.2f} s, ", end="")
