@@ -28,7 +28,7 @@ def measure(name, target, simulator, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", nargs="+", choices=real.AIMS, default=real.AIMS)
-    parser.add_argument("--target", choices=comparison.CORES, default="cortex-m55")
+    parser.add_argument("--target", default="cortex-m55", help="a core or an NPU")
     parser.add_argument("--simulator", default="host", help="where the test samples run")
     parser.add_argument("--activations", choices=("auto", "int8", "int16"), default="auto")
     arguments = parser.parse_args()
