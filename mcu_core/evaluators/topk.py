@@ -25,7 +25,9 @@ _MAX_CLASSES = 5000
 
 @dataclass(frozen=True)
 class TopKOptions:
-    output: str | None = option(None, "the output that holds class scores; by default the first")
+    output: str | None = option(
+        None, "the output with class scores; by default the first that fits"
+    )
     min_top1: float | None = option(None, "fail below this top-1 accuracy, as a share of 1")
     max_drop: float | None = option(None, "fail if top-1 falls this far below float's, as a share")
 
@@ -54,14 +56,16 @@ def _scores(build: Build, name: str | None) -> tuple[TensorSpec, int]:
     specs = {spec.name: spec for spec in build.outputs}
     if name is not None and name not in specs:
         raise DataError(unknown_name("output", name, specs))
-    spec = specs[name] if name else build.outputs[0]
-    classes = math.prod(spec.shape) // batch_size(build.inputs[0])
-    if classes not in spec.shape or not 2 <= classes <= _MAX_CLASSES:
-        raise DataError(
-            f"The output '{spec.name}' of shape {spec.shape} is not a row of 2 to {_MAX_CLASSES} "
-            "class scores. Name another with the option output, or use the numerical evaluator."
-        )
-    return spec, classes
+    candidates = [specs[name]] if name else build.outputs
+    for spec in candidates:
+        classes = math.prod(spec.shape) // batch_size(build.inputs[0])
+        if classes in spec.shape and 2 <= classes <= _MAX_CLASSES:
+            return spec, classes
+    raise DataError(
+        f"The output '{candidates[0].name}' of shape {candidates[0].shape} is not a row of 2 to "
+        f"{_MAX_CLASSES} class scores. Name one that is with the option output, or use the "
+        "numerical evaluator."
+    )
 
 
 class TopKAccuracy(Evaluator):

@@ -107,3 +107,14 @@ def test_a_stateful_model_sees_its_samples_in_sequence():
 def test_data_on_another_scale_is_pointed_out():
     with pytest.warns(mcu.McuWarning, match="outside its calibrated range"):
         list(mcu.run_samples(small.classifier(), 255 * X[:2], "reference"))
+
+
+def test_topk_passes_over_a_label_that_comes_before_the_scores():
+    class LabelFirst(torch.nn.Module):  # as skl2onnx writes its classifiers
+        def forward(self, x):
+            return x.argmax(1), x * 2
+
+    x = np.eye(4, dtype="f") + small.normal(16, 4, 4) / 10
+    build = small.compiled(LabelFirst, x.reshape(-1, 4))
+    (result,) = mcu.evaluate(build, {"x": x[0], "labels": [0, 1, 2, 0]}, "topk", "reference")
+    assert result.figures["target"]["top1"] == 0.75
