@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 from torch.fx import Node
 
+from mcu_core.fx.builder import constant_of
 from mcu_core.fx.structure import AVERAGING, RECURRENT, Chain, Structure, clamp_limits
 from mcu_core.ir.grids import Range
 from mcu_core.quantizer.ranges import evaluate
@@ -21,6 +22,8 @@ _POINTS, _INNER = np.sinh(np.linspace(-40, 40, 801)), slice(100, -100)
 def natural_limits(structure: Structure, node: Node, depth: int = 8) -> Range:
     """Looks back through at most `depth` operators."""
     kind, given = structure.kind(node), _EVERYTHING
+    if kind == "get_attr":
+        return Range(float(constant_of(node).min()), float(constant_of(node).max()))
     if depth and (kind in POOLING | {"chain"} or structure.moves(node)):
         limits = [natural_limits(structure, x, depth - 1) for x in structure.sources(node)]
         given = reduce(Range.hull, limits or [given])

@@ -19,6 +19,7 @@ from mcu_core.quantizer.batching import BatchedGraph, Run
 from mcu_core.quantizer.calibration import check_calibration, learned_ranges, measure_ranges
 from mcu_core.quantizer.checking import check_decomposed
 from mcu_core.quantizer.draft import Draft
+from mcu_core.quantizer.features import with_even_features
 from mcu_core.quantizer.finishing import finish
 from mcu_core.quantizer.layers import weighted_layers
 from mcu_core.quantizer.naming import Names
@@ -43,25 +44,49 @@ def quantize_program(
     program: FloatProgram, calibration: Calibration, context: Context
 ) -> QuantizedProgram:
     with isolated():
-        return _Quantization(program, calibration, context).run()
+        basic = program
+        if not program.learned_ranges:
+            basic = decompose(with_exact_indices(program, calibration))
+        plain = _Quantization(basic, calibration, context)
+        plain.tune(program)
+        return (_rescued(plain) or plain).finish()
+
+
+def _rescued(plain: "_Quantization") -> "_Quantization | None":
+    """An inaccurate model with its inputs' features set apart, if that does it much good."""
+    if plain.distance <= FINE or plain.options.activations != "auto":
+        return None
+    if (even := with_even_features(plain.program, plain.calibration)) is None:
+        return None
+    try:
+        other = _Quantization(even, plain.calibration, plain.context)
+        other.tune()
+    except McuError:  # as when the option `precision` names a tensor that is now gone
+        return None
+    if other.distance > plain.distance / 2:
+        return None
+    other.note("a scale for each input feature", plain.distance)
+    return other
 
 
 class _Quantization:
-    def __init__(self, original: FloatProgram, calibration: Calibration, context: Context) -> None:
-        self.original = original
-        self.program = program = original
-        if not original.learned_ranges:
-            self.program = program = decompose(with_exact_indices(original, calibration))
+    """Of a program in basic operators. Call `tune`, and then `finish`."""
+
+    def __init__(self, program: FloatProgram, calibration: Calibration, context: Context) -> None:
+        self.program = program
         self.calibration, self.context = calibration, context
         self.options: QuantizeOptions = context.options
         self.structure = Structure(program.module.graph)
         self.names = Names(program, self.structure)
         self.fixed = self.names.matching(self.options.precision_by_pattern())
         self.stretched: Mapping[Node, Range] = {}
+        self.distance = 0.0  # from float, once tuned
+        self._tuner: Tuner | None = None
 
-    def run(self) -> QuantizedProgram:
+    def tune(self, original: FloatProgram | None = None) -> None:
+        """Stops if the program does not compute what `original` does."""
         program, graph, learned = self.program, self.structure.graph, self.program.learned_ranges
-        optional, fixed = self._four_bit_layers()
+        self._four_bit = optional, fixed = self._four_bit_layers()
         if not learned:
             check_calibration(program, self.calibration, self.context)
         elif (optional or fixed) and not self.calibration:
@@ -69,24 +94,36 @@ class _Quantization:
         picker = self._picker(bool(optional or fixed))
         exact = Run(BatchedGraph(graph))
         planner = self._planner(exact, picker)
-        check_decomposed(self.original, program, self.calibration)
+        if original is not None:
+            check_decomposed(original, program, self.calibration)
         draft = Draft(exact, planner, self._first_choices(planner), self._per_tensor_layers())
-        draft = draft.with_nearest_weights()
+        self._untuned = draft = draft.with_nearest_weights()
         # Training has fitted the weights to plain rounding, and the model to int8.
         if not learned or optional or fixed:
             fitting, judging = picker.sets()
             # Sound arrives at any level, however loud the calibration data happens to be.
             judging = judging.partly_quieter(sound_inputs(self.structure, len(program.states)))
-            tuner = Tuner(draft, (fitting, judging), self._planner, self.context)
+            self._tuner = Tuner(draft, (fitting, judging), self._planner, self.context)
             if not learned:
-                tuner.improve()
-            tuner.pack(optional, fixed)
+                self._tuner.improve()
+                self.distance = self._tuner.distance
+
+    def note(self, method: str, before: float) -> None:
+        assert self._tuner is not None
+        draft = self._tuner.draft
+        notes = {method: f"from {before:.1%} to {self.distance:.1%}", **draft.notes}
+        self._tuner.draft = replace(draft, notes=notes)
+
+    def finish(self) -> QuantizedProgram:
+        draft, diagnostics = self._untuned, self.context.diagnostics
+        if tuner := self._tuner:
+            tuner.pack(*self._four_bit)
             self._fit_ram(tuner)
+            if tuner.distance > FINE and not self.program.states:  # first calls stand out
+                statistics = draft.planner.statistics
+                reporting.warn_of_stretched_ranges(statistics, self.names, diagnostics)
             draft = tuner.draft
-            if tuner.distance > FINE and not program.states:  # a state's first calls stand out
-                diagnostics = self.context.diagnostics
-                reporting.warn_of_stretched_ranges(planner.statistics, self.names, diagnostics)
-        reporting.record(draft, self.names, self.context.diagnostics)
+        reporting.record(draft, self.names, diagnostics)
         return self._written(draft)
 
     def _written(self, draft: Draft) -> QuantizedProgram:
