@@ -54,7 +54,7 @@ def quantize_program(
 
 def _rescued(plain: "_Quantization") -> "_Quantization | None":
     """An inaccurate model with its inputs' features set apart, if that does it much good."""
-    if plain.distance <= FINE or plain.options.activations != "auto":
+    if plain.distance <= FINE or plain.options.activations == "int8":
         return None
     if (even := with_even_features(plain.program, plain.calibration)) is None:
         return None
