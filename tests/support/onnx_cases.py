@@ -138,6 +138,8 @@ case("ScatterND", CUBE, [[1, 3], [0, -4]], x(2, 6))
 case("ScatterND", ROWS, indices(1, 1, high=3), x(1, 8))
 for reduction in ("add", "mul", "max", "min"):
     case("ScatterND", ROWS, [[2], [0]], x(2, 8), reduction=reduction)
+    case("ScatterND", ROWS, [[2], [0], [2], [2], [0]], x(5, 8), reduction=reduction)
+    case("ScatterND", ROWS, [[2, 1], [0, 7], [2, 1]], x(3), reduction=reduction)
 case("ScatterElements", ROWS, [[1, -1], [0, 2]], x(2, 2), axis=1)
 case("ScatterElements", ROWS, indices(3, 1, high=8), x(3, 1), axis=1)
 case("Scatter", ROWS, [[1, 2]], x(1, 2), opset=9)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,10 @@ from mcu_core.fx.builder import Operand, aten, dtype_of, is_float, rank_of, shap
 from mcu_core.fx.control import mcuflow
 
 converters = Converters()
+
+_REDUCTIONS = {"add": aten.add.Tensor, "mul": aten.mul.Tensor}
+_REDUCTIONS |= {"max": aten.maximum.default, "min": aten.minimum.default}
+_MOST_REPEATS = 64
 
 
 def _from_front(indices: Tensor, sizes: Any) -> Tensor:
@@ -107,6 +112,31 @@ def _write_box(b: BoundedBuilder, x: Operand, part: Operand, box: list[range], a
     return b.cat([b.slice(x, axis, 0, start), middle, b.slice(x, axis, stop, None)], axis)
 
 
+def _reduce_in_rounds(
+    b: BoundedBuilder, x: Operand, places: Tensor, updates: Operand, reduction: str
+) -> Any:
+    """For places that repeat, as in an overlap-add. Round `n` brings each its `n`th update."""
+    outer, rest = shape_of(x)[: places.shape[1]], shape_of(x)[places.shape[1] :]
+    rows = torch.from_numpy(np.ravel_multi_index(tuple(places.T.numpy()), outer))
+    counts = rows.bincount(minlength=math.prod(outer))
+    if counts.max() > _MOST_REPEATS:
+        raise UnsupportedNodeError(f"an index of it repeats more than {_MOST_REPEATS} times")
+    in_order, firsts = rows.argsort(stable=True), counts.cumsum(0) - counts
+    total = b.reshape(x, (len(counts), *rest))
+    # A row whose updates have run out takes one that changes nothing.
+    if reduction in ("add", "mul"):
+        neutral: Operand = torch.full((1, *rest), int(reduction == "mul"), dtype=dtype_of(x))
+    else:
+        neutral = total
+    source = b.cat([updates, neutral], 0)
+    idle = len(rows) + torch.arange(len(counts)) % shape_of(neutral)[0]
+    for turn in range(int(counts.max())):
+        due = in_order[(firsts + turn).clamp(max=len(rows) - 1)]
+        taken = b.take(source, 0, torch.where(turn < counts, due, idle))
+        total = b.call(_REDUCTIONS[reduction], total, taken)
+    return b.reshape(total, shape_of(x))
+
+
 def _scatter(call: Call, x: Operand, columns: list[Any], updates: Operand) -> Any:
     """`columns` has indices for each of the first axes of `x`."""
     b, shape, reduction = call.b, shape_of(x), call.get("reduction", "none")
@@ -121,10 +151,8 @@ def _scatter(call: Call, x: Operand, columns: list[Any], updates: Operand) -> An
     updates, columns = b.reshape(updates, (len(places), *rest)), list(places.T)
     if reduction != "none":
         if len(places.unique(dim=0)) < len(places):
-            raise UnsupportedNodeError("it has a reduction, and an index that repeats")
-        targets = {"add": aten.add.Tensor, "mul": aten.mul.Tensor}
-        targets |= {"max": aten.maximum.default, "min": aten.minimum.default}
-        updates = b.call(targets[reduction], b.call(aten.index.Tensor, x, columns), updates)
+            return _reduce_in_rounds(b, x, places, updates, reduction)
+        updates = b.call(_REDUCTIONS[reduction], b.call(aten.index.Tensor, x, columns), updates)
     if box := _as_box(places):
         return _write_box(b, x, b.reshape(updates, (*map(len, box), *rest)), box, 0)
     return b.call(aten.index_put.default, x, columns, updates)
