@@ -24,7 +24,7 @@ class EthosUOptions(IntegerOptions):
     on_host: str = option(
         "", "Kinds of layer to keep on the host core, such as power or lstm, with commas between."
     )
-    unroll_steps: int = option(512, "The most steps of an LSTM or GRU that runs on the NPU.")
+    unroll_steps: int = option(512, "The most steps of LSTM and GRU layers, in all, on the NPU.")
 
     @property
     def host_kinds(self) -> set[str]:
@@ -33,6 +33,4 @@ class EthosUOptions(IntegerOptions):
     def why_on_host(self, op: ir.Op) -> str | None:
         if op.kind.removeprefix("wide_") in self.host_kinds or op.kind in self.host_kinds:
             return "the option on_host names it"
-        if isinstance(op, ir.Recurrent) and op.input.shape[0] > self.unroll_steps:
-            return f"it has more steps than unroll_steps={self.unroll_steps}"
         return None

@@ -3,13 +3,14 @@
 U55 holds one int16 table at a time, so tanh serves every gate: sigmoid(x) = (1 + tanh(x / 2)) / 2.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mcu_core import ir
 from mcu_core.ir.grids import Grid
 from mcu_core.lowering.emitter import grid_of
+from mcu_core.stages.context import Context
 from mcu_ethos_u.passes.layers import Layers
 from mcu_ethos_u.passes.rewrite import Rewrite
 
@@ -22,13 +23,23 @@ _WIDEST_PROJECTION = 128.0
 
 @dataclass(frozen=True)
 class UnrollRecurrentLayers(Rewrite):
-    """Unrolls LSTM and GRU layers, up to the option unroll_steps."""
+    """Unrolls LSTM and GRU layers, the shortest first, up to the option unroll_steps.
+
+    That limit is for all layers together, since Vela's time and memory grow with its square.
+    """
 
     name = "unroll-recurrent-layers"
     exact = False
+    longest: int = 0
+
+    def run(self, graph: ir.Graph, context: Context) -> ir.Graph:
+        lengths = [op.input.shape[0] for op in graph.ops if isinstance(op, ir.Recurrent)]
+        limit = context.options.unroll_steps
+        fitting = [n for n in set(lengths) if sum(x for x in lengths if x <= n) <= limit]
+        return Rewrite.run(replace(self, longest=max(fitting, default=0)), graph, context)
 
     def replacement(self, op: ir.Op, new: Layers) -> list[ir.Tensor] | None:
-        if not isinstance(op, ir.Lstm | ir.Gru):
+        if not isinstance(op, ir.Lstm | ir.Gru) or op.input.shape[0] > self.longest:
             return None
         steps, batch, _ = op.input.shape
         size = op.output.shape[2]

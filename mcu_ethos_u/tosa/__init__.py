@@ -115,6 +115,8 @@ def _emit(builder: Builder, op: ir.Op, operands: Sequence[Value]) -> Value:
         raise RefusalError("it has no integer form, so ExecuTorch's CPU kernels run it in float")
     if isinstance(op, ir.Gather | integers.CheckedIndex):
         raise RefusalError("the host core checks that each index is within the table")
+    if isinstance(op, ir.Recurrent):
+        raise RefusalError("the recurrent layers have more steps than the option unroll_steps")
     if type(op) not in _EMITTERS:
         raise RefusalError("the NPU has no exact form of it")
     return _EMITTERS[type(op)](builder, op, *operands)

@@ -222,10 +222,13 @@ def test_infinity_is_refused_with_its_line():
 
 
 def test_a_recurrent_layer_too_long_to_unroll_is_a_loop_in_both_artifacts(qemu):
-    model = Model(lambda m, x: m.head(m.rnn(x)[0][-1]), rnn=nn.LSTM(4, 8), head=nn.Linear(8, 3))
-    compiled = pipeline(model, (9, 1, 4), unroll_steps=8)
+    def body(m, x):
+        return m.short(m.long(x)[0][-2:])[0]
+
+    model = Model(body, long=nn.LSTM(4, 8), short=nn.GRU(8, 3))
+    compiled = pipeline(model, (9, 1, 4), unroll_steps=10)
     (fallback,) = compiled.build.fallbacks
-    assert (fallback.operator, fallback.reason) == ("lstm", "it has more steps than unroll_steps=8")
+    assert (fallback.operator, "unroll_steps" in fallback.reason) == ("lstm", True)
     assert [artifact.kind for artifact in compiled.artifacts][:2] == ["pte", "c"]
     assert_same_bytes(compiled.build, draw([(9, 1, 4)], 2, 1))
 
