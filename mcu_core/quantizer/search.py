@@ -19,12 +19,12 @@ from mcu_core.quantizer.sensitivity import Sensitivity
 from mcu_core.quantizer.simulation import on_grid
 from mcu_core.quantizer.work import conversion_work, size_of, total_work, work_of
 
-# Distances from float, as `Judge` measures them. A model is widened until it is this near,
+# Distances from float, as `Judge` measures them. A model that is this near needs no int16.
 FINE = 0.08
-# or until it is within this factor of what int16 everywhere would reach.
+# Widening stops short of its goal within this factor of what int16 everywhere would reach.
 _NEAR_ENOUGH = 1.15
-# After that, a step must pay: doubling the work is worth this much of the squared distance.
-_WORTH_OF_ALL_WORK = 0.12**2
+# From this much work, a model takes long enough on any core for its time to come first.
+_LARGE_MODEL = 10_000_000
 _NEGLIGIBLE = 0.003
 # Doubling the largest tensor, and with it the RAM, counts as this share of all the work.
 _PEAK_PENALTY = 0.5
@@ -33,6 +33,17 @@ _SECOND_THOUGHTS = 3
 
 # A reader, and the tensor that it reads.
 Read = tuple[Node, Node]
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """A model is widened until it reaches `goal`. After that, a step must pay for its work."""
+
+    goal: float
+    worth_of_all_work: float  # the squared distance that doubling the work must save
+
+
+_ACCURACY_FIRST, _TIME_FIRST = _Terms(0.06, 0.06**2), _Terms(FINE, 0.12**2)
 
 
 @dataclass(frozen=True)
@@ -96,10 +107,13 @@ def cheap_only(planner: Planner, choices: Choices) -> Choices:
 def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     """Gradients put the steps in order, and runs of the model show how many are needed."""
     planner, choices = draft.planner, draft.choices
+    whole = total_work(planner.structure)
+    terms = _TIME_FIRST if whole >= _LARGE_MODEL else _ACCURACY_FIRST
+    goal, price = terms.goal, terms.worth_of_all_work / whole
     floors = replace(draft, choices=all_wide(planner, choices, "")).distances(judge)
     # A part that cannot reach the goal must not hide the loss of those that can.
-    factors = [FINE / max(FINE, _NEAR_ENOUGH * floor) for floor in floors]
-    judge, goal = judge.scaled(factors), FINE
+    factors = [goal / max(goal, _NEAR_ENOUGH * floor) for floor in floors]
+    judge = judge.scaled(factors)
     costs = _ReadCosts(draft.exact, planner, choices).by_read(judge)
     steps = _in_order(_possible_steps(planner, choices), costs)
 
@@ -116,25 +130,24 @@ def widen_where_it_pays(draft: Draft, judge: Judge) -> Choices:
     enough = min(enough, len(steps))
     goal = max(goal, after(enough))
     count = bisect.bisect_left(range(enough), True, enough // 4, key=lambda n: after(n) <= goal)
-    whole = total_work(planner.structure)
     taken = steps[:count]
     # An early step may be needless beside later ones, or the last may do alone.
     for step in sorted(taken[:-1], key=lambda x: -x.work)[:_SECOND_THOUGHTS]:
         others = [x for x in taken if x is not step]
-        if _profit(step, whole) < 0 and distance(_taking(choices, others)) <= goal:
+        if _profit(step, price) < 0 and distance(_taking(choices, others)) <= goal:
             taken = others
 
     reached = distance(_taking(choices, taken))
     # A step's work leaves out what earlier steps have paid for, so none can be skipped.
-    profits = [0.0, *accumulate(_profit(step, whole) for step in steps[count:])]
+    profits = [0.0, *accumulate(_profit(step, price) for step in steps[count:])]
     bargains = steps[count : count + profits.index(max(profits))]
     if bargains and (nearer := distance(_taking(choices, taken + bargains))) <= reached:
         taken, reached = taken + bargains, nearer
     return _with_headroom(planner, choices, _taking(choices, taken), reached, distance)
 
 
-def _profit(step: _Step, whole: float) -> float:
-    return step.saving - max(_WORTH_OF_ALL_WORK * step.work / whole, _NEGLIGIBLE**2)
+def _profit(step: _Step, price: float) -> float:
+    return step.saving - max(price * step.work, _NEGLIGIBLE**2)
 
 
 def _taking(choices: Choices, steps: Sequence[_Step]) -> Choices:
@@ -195,7 +208,7 @@ def _in_order(steps: list[_Step], costs: Mapping[Read, float]) -> list[_Step]:
     Steps with no saving come last, the cheapest first: no gradient passes a comparison or an index.
     """
     unsaved, paid, ordered = dict(costs), set[Hashable](), []
-    negligible = 1e-6 * min(sum(costs.values()), FINE**2)
+    negligible = 1e-6 * min(sum(costs.values()), _ACCURACY_FIRST.goal**2)
 
     def valued(step: _Step) -> tuple[float, float]:
         work = math.fsum(x for key, x in step.charges.items() if key not in paid)
