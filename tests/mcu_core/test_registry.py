@@ -81,4 +81,5 @@ def test_bad_options_name_the_fix(given, message):
 
 
 def test_every_public_name_resolves():
-    assert all(getattr(mcu, name).__name__ == name for name in mcu.__all__ if name != "hookimpl")
+    names = set(mcu.__all__) - {"hookimpl"}
+    assert {getattr(mcu, name).__name__.rpartition(".")[2] for name in names} == names

@@ -121,7 +121,7 @@ def test_all_unsupported_operators_are_listed_before_calibration():
         "max_pool2d_with_indices",
     ]
     assert all("test_quantizer.py:" in line for line in lines)
-    assert lines[1].endswith("x = self.volume(x) (module 'volume')")
+    assert lines[1].endswith("x = self.volume(x) (module 'volume', of type Conv3d)")
 
 
 @pytest.mark.parametrize(
