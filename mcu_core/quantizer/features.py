@@ -6,6 +6,7 @@ that follow take the change back, so the model computes what it did.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,13 +58,18 @@ class _Affine:
     offset: Tensor
 
 
-def with_even_features(program: FloatProgram, samples: Calibration) -> FloatProgram | None:
-    """For a decomposed program. None if no input's features are uneven."""
+def with_even_features(
+    program: FloatProgram, samples: Calibration, signals: Collection[int]
+) -> FloatProgram | None:
+    """For a decomposed program. None if no input's features are uneven.
+
+    The inputs at the positions in `signals` hold moments in time, and not features.
+    """
     inputs = program.module.graph.find_nodes(op="placeholder")[: len(program.signature.inputs)]
     uneven = {
         node: features
         for position, node in enumerate(inputs)
-        if is_float(node) and fraction_bits(node) is None
+        if is_float(node) and fraction_bits(node) is None and position not in signals
         if (features := _uneven_features([sample[position] for sample in samples]))
     }
     if not uneven:

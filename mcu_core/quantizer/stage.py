@@ -56,7 +56,8 @@ def _rescued(plain: "_Quantization") -> "_Quantization | None":
     """An inaccurate model with its inputs' features set apart, if that does it much good."""
     if plain.distance <= FINE or plain.options.activations == "int8":
         return None
-    if (even := with_even_features(plain.program, plain.calibration)) is None:
+    sounds = sound_inputs(plain.structure, len(plain.program.states))
+    if (even := with_even_features(plain.program, plain.calibration, sounds)) is None:
         return None
     try:
         other = _Quantization(even, plain.calibration, plain.context)

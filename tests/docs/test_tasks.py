@@ -14,6 +14,7 @@ import onnx
 import pytest
 import torch
 
+import mcu_core as mcu
 from tests.docs.transcripts import Transcript, with_present_numbers
 from tests.support.boards import emulated_board, needs_gdb
 
@@ -122,6 +123,9 @@ def test_speed():
 def test_streams():
     copy_example("sound")
     follow("streams.md")
+    window, hop = (mcu.load(name).profile().instructions for name in ("window", "stream"))
+    assert window > 10 * hop
+    assert mcu.load("stream").inputs[0].storage == "int16"
 
 
 def test_caches_detectors_and_branches():
