@@ -28,8 +28,8 @@ _FLOAT_CASES = {
     "LSTM": ("operator.lstm", "network.lstm", "network.random_0", "network.random_3"),
     "GRU": ("operator.gru*", "network.gru_cell_explicit_state"),
     "FFT": ("operator.*stft", "operator.*rfft", "operator.log_mel", "operator.mfcc"),
-    "sum of squares": ("operator.magnitude*", "operator.frame_energy"),
-    "add for int16": ("control.nms*",),
+    "sum of squares": ("operator.magnitude*", "operator.frame_energy", "network.anomaly_score"),
+    "add for int16": ("control.nms*", "control.state_in_parameter"),
     "atan2": ("operator.phase",),
 }
 
