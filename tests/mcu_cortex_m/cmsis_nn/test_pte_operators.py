@@ -57,7 +57,16 @@ def check(kind, instruction_set, count, seed):
             steps = int(bool(fallbacks))
             if isinstance(op, ir.Recurrent) and expected.dtype == np.int16:
                 steps = 128  # half a step of int8: the reference rounds its gates to 12 bits
-            assert np.abs(found.astype(np.int64) - expected).max() <= steps, op
+            if op.kind == "spectrogram":
+                steps += steps_of_rounded_spectrum(op, inputs[0])
+            assert (np.abs(found.astype(np.int64) - expected) <= steps).all(), op
+
+
+def steps_of_rounded_spectrum(op, samples):
+    """The reference's FFT rounds, and float's does not. On a faint bin, the last bits show."""
+    parts = np.abs(op.spectrum(samples.astype(np.int64)))
+    exact, moved = (op.finish((x**2).sum(-1)).astype(np.int64) for x in (parts, parts + 2))
+    return np.abs(moved - exact)
 
 
 def first_steps(op):
