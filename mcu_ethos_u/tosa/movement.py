@@ -6,6 +6,7 @@ import numpy as np
 
 from mcu_core import ir
 from mcu_core.model.memory_format import keeps_byte_order
+from mcu_ethos_u.errors import RefusalError
 from mcu_ethos_u.tosa.builder import Builder, Value, as_image
 
 _NATIVE_ENLARGEMENTS = (2, 4, 8)
@@ -39,6 +40,8 @@ def transpose(b: Builder, op: ir.Transpose, x: Value) -> Value:
 
 
 def pad(b: Builder, op: ir.Pad, x: Value) -> Value:
+    if x.dtype == "int32" and op.input.shape == op.output.shape:
+        raise RefusalError("it adds no padding, and the NPU cannot simply copy int32")
     image = b.reshape(x, as_image(op.input.shape))
     added = [0] * (len(image.shape) - len(op.before))
     value = int(np.array(op.value).astype(x.dtype))

@@ -138,4 +138,6 @@ def test_windows_of_any_geometry(seed):
     for _ in range(12):
         layer, spatial = random_window(draw)
         shape = (draw.choice([1, 2]), 4, *(draw.randint(13, 22) for _ in range(spatial)))
-        assert_on_the_npu(layer, shape)
+        x = torch.randn(shape)
+        if not torch.equal(layer(x), x):  # A pool of one pixel leaves the NPU nothing to do.
+            assert_on_the_npu(layer, shape)
