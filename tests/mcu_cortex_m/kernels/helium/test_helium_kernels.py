@@ -49,7 +49,9 @@ def test_random_operators(kind):
 @pytest.mark.parametrize("kind", DRAWN)
 def test_many_random_operators(kind, optimize):
     ops = sample_operators(kind, 200, seed=1)
-    assert check(ops, library=AlignmentChecked, optimize=optimize).checked >= 10
+    checked = check(ops, library=AlignmentChecked, optimize=optimize).checked
+    # For size, the softmax is left to portable C, whose table is smaller.
+    assert checked == 0 if (kind, optimize) == ("softmax", "size") else checked >= 10
 
 
 def test_small_code_under_interrupts_on_the_m85():
