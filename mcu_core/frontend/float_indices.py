@@ -105,7 +105,7 @@ class _Rewriter(Builder):
 
     def _emit(self, node: Node, args: Any, kwargs: Any) -> Any:
         origin = read_origin(node.meta)
-        self.origin = replace(origin, node="")
+        self.origin = origin.without_node()
         if _moves_only(node, self._fixed):
             data = map_arg(node.args[0], self._fixed.__getitem__)
             self._fixed[node] = emit_clean(self, node, (data, *args[1:]), kwargs)

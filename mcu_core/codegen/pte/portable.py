@@ -98,8 +98,7 @@ def _max_pool(builder: Builder, op: WideMaxPool, inputs: Sequence[Value], out: V
     """Down the columns, then along the rows. A tap in the padding repeats one that is not."""
     image, window = inputs[0], op.window
     for axis in (0, 1):
-        starts = np.arange(out.shape[1 + axis]) * window.stride[axis] - window.padding[2 * axis]
-        taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+        taps = window.places(axis, out.shape[1 + axis])
         inside = (taps >= 0) & (taps < image.shape[1 + axis])
         taps = np.where(inside, taps, np.where(inside, taps, 0).max(1, keepdims=True))
         best, *others = (builder.constant(indices, "int32") for indices in taps.T)

@@ -31,13 +31,17 @@ class Window:
             (width + left + right - self.extent[1]) // self.stride[1] + 1,
         )
 
+    def places(self, axis: int, count: int) -> Array:
+        """[count, taps]: the input row (axis 0) or column that each output reads, even outside."""
+        starts = np.arange(count) * self.stride[axis] - self.padding[2 * axis]
+        return np.asarray(starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis])
+
     def always_meets(self, height: int, width: int) -> bool:
         """Whether the window covers some of the image at every output."""
         for axis, (size, count) in enumerate(
             zip((height, width), self.output_size(height, width), strict=True)
         ):
-            starts = np.arange(count) * self.stride[axis] - self.padding[2 * axis]
-            places = np.add.outer(starts, np.arange(self.size[axis]) * self.dilation[axis])
+            places = self.places(axis, count)
             if not ((places >= 0) & (places < size)).any(axis=1).all():
                 return False
         return True

@@ -93,8 +93,7 @@ def _average_pool(builder: Builder, op: ir.AvgPool, inputs: Sequence[Value], out
     image, window = dequantize(builder, inputs[0], 1.0, 0), op.window
     for axis in (0, 1):
         size = op.input.shape[1 + axis]
-        starts = np.arange(out.shape[1 + axis]) * window.stride[axis] - window.padding[2 * axis]
-        taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+        taps = window.places(axis, out.shape[1 + axis])
         inside = (taps >= 0) & (taps < size)
         weights = inside / inside.sum(axis=1, keepdims=True)
         image = _weighted_taps(builder, image, 1 + axis, taps.clip(0, size - 1), weights)
